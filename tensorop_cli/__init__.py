@@ -1,0 +1,1 @@
+"""Exact normalisations, p-norms and layout ops."""

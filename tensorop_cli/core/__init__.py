@@ -1,0 +1,1 @@
+"""Dtypes, layouts and errors. Standard library only."""

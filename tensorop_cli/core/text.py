@@ -1,0 +1,34 @@
+"""Small pieces of wording that messages and reports share."""
+
+from collections.abc import Iterable, Sequence
+
+
+def format_shape(shape: Sequence[int | None] | None) -> str:
+    """`(2, ?, 3)`; `(...)` for an unknown rank."""
+    if shape is None:
+        return "(...)"
+    sizes = ", ".join("?" if size is None else str(size) for size in shape)
+    return f"({sizes},)" if len(shape) == 1 else f"({sizes})"
+
+
+def format_bytes(count: float) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+    step = 0
+    while count >= 1024 and step < len(units) - 1:
+        count /= 1024
+        step += 1
+    return f"{count:.1f}".removesuffix(".0") + f" {units[step]}"
+
+
+def format_list(items: Iterable[object], last: str = "and") -> str:
+    """`1, 2 and 3`."""
+    *head, tail = (str(item) for item in items)
+    return f"{', '.join(head)} {last} {tail}" if head else tail
+
+
+def format_axes(axes: Sequence[int]) -> str:
+    return f"{'axis' if len(axes) == 1 else 'axes'} {format_list(axes)}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

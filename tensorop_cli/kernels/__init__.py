@@ -1,0 +1,1 @@
+"""The arithmetic on one tile, in array code and compiled for each device."""

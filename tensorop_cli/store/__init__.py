@@ -1,0 +1,1 @@
+"""Tensors in files and in memory: references, formats and safe output."""
