@@ -34,7 +34,7 @@ class ChunkedStorage(Storage):
 
     @abstractmethod
     def read_selection(self, selection: Selection, out: HostArray) -> None:
-        """Fill the C-contiguous `out`. Each axis has a slice with a start, a stop and a step > 0."""
+        """Fill the C-contiguous `out`. Each slice has a start, a stop and a positive step."""
 
     @abstractmethod
     def write_selection(self, selection: Selection, values: HostArray) -> None:

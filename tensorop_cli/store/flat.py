@@ -130,7 +130,7 @@ def _axes_outside_run(layout: Layout) -> int:
 
 
 def _axes_outside_window(layout: Layout) -> int:
-    """How many leading axes lie outside a short stretch whose gaps are cheaper read than skipped."""
+    """How many leading axes lie outside a short stretch with gaps too small to skip."""
     span, itemsize = 1, layout.dtype.itemsize
     for axis in reversed(range(len(layout.shape))):
         gap = layout.strides[axis] - span
