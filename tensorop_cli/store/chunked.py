@@ -7,7 +7,7 @@ an axis all preserve. Merging axes does not.
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from math import gcd
+from math import gcd, isqrt, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from tensorop_cli.store.memory import copy_array
 from tensorop_cli.store.tensor import HostArray, Storage
 
 Selection = tuple[slice, ...]
+
+_CHUNK_BYTES = 1 << 20
 
 
 class _Move(NamedTuple):
@@ -43,7 +45,7 @@ class ChunkedStorage(Storage):
     def can_address(self, layout: Layout) -> bool:
         return layout.size == 0 or self._locate(layout) is not None
 
-    def grain(self, layout: Layout) -> Shape:
+    def grain(self, layout: Layout) -> Shape | None:
         grain = [1] * len(layout.shape)
         _, moves = self._locate(layout) or ((), [])
         for along, step, axis in moves:
@@ -127,3 +129,21 @@ class ChunkedStorage(Storage):
             for start, step, count in zip(starts, steps, counts, strict=True)
         )
         yield selection, tuple(counts), array[(*turn, ...)].transpose(order)
+
+
+def choose_chunks(layout: Layout, tile: Shape | None) -> Shape:
+    """Chunks of about a mebibyte, such that tiles of this shape hold whole ones."""
+    whole = [max(size, 1) for size in layout.shape]
+    chunks = [max(1, min(pair)) for pair in zip(tile or whole, whole, strict=True)]
+    for axis, size in enumerate(chunks):
+        inner = prod(chunks[axis + 1 :]) * layout.dtype.itemsize
+        wanted = max(1, _CHUNK_BYTES // inner)
+        if wanted >= size:
+            break
+        if size == whole[axis]:
+            chunks[axis] = -(-size // -(-size // wanted))
+        else:
+            small = [part for part in range(1, isqrt(size) + 1) if size % part == 0]
+            divisors = small + [size // part for part in small]
+            chunks[axis] = min(divisors, key=lambda part: max(part / wanted, wanted / part))
+    return tuple(chunks)

@@ -4,12 +4,13 @@ Reads and writes are positioned system calls. Mapped pages would count as reside
 """
 
 import os
+import re
 from collections.abc import Iterator
 from math import prod
 
 import numpy as np
 
-from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.layout import Layout
 from tensorop_cli.core.views import permuted
 from tensorop_cli.store.memory import copy_array
@@ -106,9 +107,19 @@ class FileStorage(Storage):
         position = self.start + element * values.itemsize
         remaining = values.data.cast("B")
         while remaining:
-            count = os.pwrite(self.descriptor, remaining, position)
+            try:
+                count = os.pwrite(self.descriptor, remaining, position)
+            except OSError as error:
+                raise write_error(self.path, error) from None
             position += count
             remaining = remaining[count:]
+
+
+def write_error(name: str, error: Exception) -> MachineError:
+    # HDF5 buries the system's error number in its own long message.
+    quoted = re.search(r"errno = ([0-9]+)", str(error))
+    number = int(quoted[1]) if quoted else getattr(error, "errno", None)
+    return MachineError(f"cannot write {name}: {os.strerror(number) if number else error}")
 
 
 def _in_storage_order(layout: Layout, array: HostArray) -> tuple[Layout, HostArray]:

@@ -28,6 +28,12 @@ class Storage(ABC):
     def write(self, layout: Layout, values: HostArray) -> None:
         """Store `values`, which have the layout's shape."""
 
+    def fetch(self) -> None:  # noqa: B027
+        """Wait for data that comes slowly, as from a pipe, in a thread that hears signals.
+
+        The first read does this otherwise.
+        """
+
     def resident(self, layout: Layout) -> Any | None:
         """The elements as an array that shares memory with the storage, if it is in memory."""
         return None

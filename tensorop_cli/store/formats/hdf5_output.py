@@ -1,0 +1,217 @@
+"""Writing HDF5. New tensors go into a file of their own, which becomes the target if there is
+none. Otherwise they are moved into a copy of the target, or with `--in-place` into the target.
+"""
+
+import fcntl
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import h5py
+from h5py import h5d, h5p, h5s
+
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.layout import Layout, Shape
+from tensorop_cli.store.chunked import choose_chunks
+from tensorop_cli.store.flat import FileStorage
+from tensorop_cli.store.formats.hdf5 import close_readers
+from tensorop_cli.store.formats.hdf5_data import DatasetStorage
+from tensorop_cli.store.formats.hdf5_files import LIBRARY_ERRORS, encode, locked_error, open_file
+from tensorop_cli.store.formats.hdf5_types import make_type
+from tensorop_cli.store.output import Options, Output, copy_bytes
+from tensorop_cli.store.staging import Staging
+from tensorop_cli.store.targets import Target
+from tensorop_cli.store.tensor import Tensor
+
+_GZIP_LEVEL = 4
+_ZSTD_FILTER, _ZSTD_LEVEL = 32015, 3
+
+
+class Hdf5Output(Output):
+    compressions = ("gzip", "lzf", "zstd")
+    adds_in_place = True
+
+    def __init__(self, path: str, layouts: Mapping[Target, Layout], options: Options) -> None:
+        super().__init__(path, layouts, options)
+        self._staged: Any = None
+        self._datasets: dict[Target, Any] = {}
+        self._live: Any = None
+        """The target itself, while it is being added to in place."""
+        self._unlinked: dict[Target, Any] = {}
+
+    def check_existing(self) -> None:
+        if self.existing_size():
+            self.open_existing().close()
+            with open_file(self.name) as file:
+                self._check_keys(file)
+
+    def space_needed(self) -> int:
+        if not (size := self.existing_size()):
+            return self.nbytes
+        return 2 * self.nbytes + (0 if self.options.in_place else size)
+
+    def create(self, target: Target, chunk_hint: Shape | None, staging: Staging) -> Tensor:
+        if self._staged is None:
+            self.finished = staging.new_path()
+            # With no chunk cache, a full disk is met by the write and not at closing.
+            self._staged = self._open(self.finished, "x", rdcc_nbytes=0)
+        layout = self.layouts[target]
+        compressed = self.options.compress and layout.size and layout.shape
+        chunks = choose_chunks(layout, chunk_hint) if compressed else None
+        dataset = self._datasets[target] = self._make_dataset(self._staged, layout, chunks)
+        _link(self._staged, target, dataset)
+        if chunks:
+            return Tensor(DatasetStorage(dataset.id, target.ref), layout)
+        descriptor = self._staged.id.get_vfd_handle()
+        return Tensor(FileStorage(descriptor, target.ref, dataset.id.get_offset() or 0), layout)
+
+    def prepare(self, staging: Staging) -> None:
+        if not (self.options.in_place and self.existing_size()):
+            super().prepare(staging)
+            return
+        self._live = open_file(self.name, writable=True)
+        self.callback(_close_quietly, self._live)
+        self._check_keys(self._live)
+        # Until they are linked, the file's own tree is untouched, and closing frees them.
+        self._unlinked = {target: self._transfer(target, self._live) for target in self.layouts}
+        self._live.flush()
+        os.fsync(self._live.id.get_vfd_handle())
+
+    def release_inputs(self) -> None:
+        if self.options.in_place and self.existing_size():
+            close_readers(self.path)
+
+    def assemble(self, staging: Staging) -> None:
+        if self.existing_size():
+            source = self.enter_context(self.open_existing())
+            try:
+                # HDF5's own kind of lock: no program starts to write what is about to be replaced.
+                fcntl.flock(source.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise locked_error(self.name, in_place=False) from None
+            except OSError:
+                pass  # A file system without locks.
+            self.finished, descriptor = self.new_file(staging)
+            copy_bytes(source.descriptor, 0, source.size or 0, descriptor, 0)
+            merged = self._open(self.finished, "r+")
+            # Removed first, so that the new tensors take their room.
+            for target in self.layouts:
+                _unlink(merged, target)
+            for target in self.layouts:
+                _link(merged, target, self._transfer(target, merged))
+            merged.close()
+        self._staged.close()
+
+    def confirm(self) -> None:
+        if self._live is None:
+            super().confirm()
+
+    def publish(self) -> None:
+        if self._live is None:
+            super().publish()
+            return
+        for target, dataset in self._unlinked.items():
+            _unlink(self._live, target)
+            _link(self._live, target, dataset)
+        self._live.close()
+
+    def _open(self, path: str, mode: str, **settings: int) -> Any:
+        file = h5py.File(path, mode, locking=False, **settings)
+        self.callback(_close_quietly, file)
+        return file
+
+    def _check_keys(self, file: Any) -> None:
+        for target in self.layouts:
+            *groups, last = (target.key or "").split("/")
+            parent = file["/"]
+            for depth, name in enumerate(groups):
+                if not parent.id.links.exists(encode(name)):
+                    break
+                parent = _follow(parent, name)
+                where = f"{self.name}:{'/'.join(groups[: depth + 1])}"
+                if not isinstance(parent, h5py.Group):
+                    raise InputError(f"cannot write {target.ref}: {where} is not a group")
+                if parent.id.fileno != file.id.fileno:
+                    raise InputError(
+                        f"cannot write {target.ref}: {where} is a link to another file",
+                        f"Name that file itself: {parent.file.filename}.",
+                    )
+            else:
+                if isinstance(_follow(parent, last), h5py.Group):
+                    raise InputError(
+                        f"{target.ref} is a group, and only a tensor can be replaced",
+                        f"To write into it, end it with a slash: {target.ref}/",
+                    )
+                if parent.id.links.exists(encode(last)):
+                    self.refuse_replacing(target)
+
+    def _make_dataset(self, file: Any, layout: Layout, chunks: Shape | None) -> Any:
+        """A dataset with no name yet."""
+        plist = h5p.create(h5p.DATASET_CREATE)
+        plist.set_obj_track_times(False)
+        if chunks is None:
+            plist.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+            plist.set_fill_time(h5d.FILL_TIME_NEVER)
+        else:
+            plist.set_chunk(chunks)
+            _set_filters(plist, self.options.compress)
+        space = h5s.create_simple(layout.shape) if layout.shape else h5s.create(h5s.SCALAR)
+        dataset = h5py.Dataset(h5d.create(file.id, None, make_type(layout.dtype), space, plist))
+        for name, value in self.options.provenance.items():
+            text = value if isinstance(value, str) else json.dumps(value)
+            dataset.attrs[f"tensorop_{name}"] = text
+        return dataset
+
+    def _transfer(self, target: Target, file: Any) -> Any:
+        """A staged dataset's stored bytes, in a new one of `file`. Nothing is compressed twice."""
+        staged, layout = self._datasets[target], self.layouts[target]
+        dataset = self._make_dataset(file, layout, staged.chunks)
+        if staged.chunks:
+            origins: list[Shape] = []
+            staged.id.chunk_iter(lambda chunk: origins.append(chunk.chunk_offset))
+            for origin in origins:
+                skipped_filters, data = staged.id.read_direct_chunk(origin)
+                dataset.id.write_direct_chunk(origin, data, skipped_filters)
+        elif layout.size:
+            source, into = self._staged.id.get_vfd_handle(), file.id.get_vfd_handle()
+            copy_bytes(source, staged.id.get_offset(), layout.nbytes, into, dataset.id.get_offset())
+        return dataset
+
+
+def _set_filters(plist: Any, compress: str | None) -> None:
+    plist.set_shuffle()
+    if compress == "gzip":
+        plist.set_deflate(_GZIP_LEVEL)
+    elif compress == "lzf":
+        plist.set_filter(h5py.h5z.FILTER_LZF, h5py.h5z.FLAG_OPTIONAL)
+    else:
+        import hdf5plugin  # noqa: F401
+
+        plist.set_filter(_ZSTD_FILTER, h5py.h5z.FLAG_OPTIONAL, (_ZSTD_LEVEL,))
+
+
+def _follow(group: Any, name: str) -> Any:
+    try:
+        return group[encode(name)]
+    except LIBRARY_ERRORS:
+        return None
+
+
+def _link(file: Any, target: Target, dataset: Any) -> None:
+    links = h5p.create(h5p.LINK_CREATE)
+    links.set_create_intermediate_group(True)
+    links.set_char_encoding(h5py.h5t.CSET_ASCII if target.ref.isascii() else h5py.h5t.CSET_UTF8)
+    h5py.h5o.link(dataset.id, file.id, encode(target.key or ""), lcpl=links)
+
+
+def _unlink(file: Any, target: Target) -> None:
+    with suppress(KeyError):
+        del file[encode(target.key or "")]
+
+
+def _close_quietly(file: Any) -> None:
+    """For a file that is being given up: the error that led here is the one to report."""
+    with suppress(*LIBRARY_ERRORS):
+        file.close()

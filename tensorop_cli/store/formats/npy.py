@@ -1,0 +1,130 @@
+"""NumPy's NPY: a header, then the elements in C or Fortran order."""
+
+import io
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from tensorop_cli.core.dtypes import BFLOAT16, DTYPES, DType
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.layout import Layout, check_limits
+from tensorop_cli.core.text import format_shape, plural
+from tensorop_cli.store.container import Container, Entry, bits_dtype
+from tensorop_cli.store.deferred import DeferredStorage, spool
+from tensorop_cli.store.flat import FileStorage
+from tensorop_cli.store.source import Source
+from tensorop_cli.store.tensor import Storage
+
+_MAX_HEADER_BYTES = 1 << 16
+
+
+class NpyFile(Container):
+    format = "NPY"
+    keyed = False
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._entry, self._start = read_header(source.peek, source.size, source.name, "")
+        self._piped = DeferredStorage(self._drain)
+
+    def entries(self, group: str = "") -> Iterator[Entry]:
+        yield self._entry
+
+    def entry(self, key: str) -> None:
+        return None
+
+    def storage(self, entry: Entry, view: Layout) -> Storage:
+        source = self._source
+        if source.size is None:
+            return self._piped
+        start = source.start + self._start
+        return FileStorage(source.descriptor, source.name, start, entry.big_endian)
+
+    def _drain(self) -> Storage:
+        source, layout = self._source, self._entry.layout
+        assert layout is not None
+        end = self._start + layout.nbytes
+        storage, count = spool(source.stream, end, source.name, self._start, self._entry.big_endian)
+        if count < end:
+            raise _truncated(source.name, layout, count - self._start)
+        return storage
+
+
+def read_header(
+    peek: Callable[[int, int], bytes], size: int | None, name: str, key: str
+) -> tuple[Entry, int]:
+    """The tensor in `size` bytes of NPY, and the byte at which its elements start."""
+    head = peek(0, 12)
+    version = tuple(head[6:8])
+    if len(head) == 12 and version not in ((1, 0), (2, 0), (3, 0)):
+        raise InputError(f"{name} is NPY of the unknown version {version[0]}.{version[1]}")
+    fixed = 10 if version == (1, 0) else 12
+    length = int.from_bytes(head[8:fixed], "little")
+    if length > _MAX_HEADER_BYTES:
+        raise InputError(f"{name} is damaged: it claims an NPY header of {length:,} bytes")
+    text = peek(fixed, length)
+    if len(head) < 12 or len(text) < length:
+        raise InputError(f"{name} is truncated: it ends inside its NPY header")
+    # NumPy reads Python 2's long integers too, but prints a warning.
+    text = re.sub(rb"(?<=[0-9])L", b" ", text)
+    try:
+        header = io.BytesIO(length.to_bytes(4, "little") + text)
+        shape, fortran, stored = npy_format.read_array_header_2_0(header, _MAX_HEADER_BYTES)
+    except Exception:  # Parsing a damaged literal fails in many ways.
+        raise InputError(f"{name} is damaged: its NPY header cannot be read") from None
+    if any(size < 0 or isinstance(size, bool) for size in shape):
+        raise InputError(f"{name} is damaged: its NPY header gives the shape {shape}")
+    dtype, problem = describe_dtype(stored)
+    start = fixed + length
+    if dtype is None:
+        return Entry(key, None, problem), start
+    check_limits(dtype, shape)
+    layout = Layout.fortran(dtype, shape) if fortran else Layout.dense(dtype, shape)
+    spare = 0 if size is None else size - start - layout.nbytes
+    if spare < 0:
+        raise _truncated(name, layout, layout.nbytes + spare)
+    warnings = (f"has {plural(spare, 'byte')} after its first array, left unread",) if spare else ()
+    return Entry(key, layout, problem, big_endian=stored.byteorder == ">", warnings=warnings), start
+
+
+def describe_dtype(stored: np.dtype[Any]) -> tuple[DType | None, str | None]:
+    """The dtype, or what the elements are instead; both where only their bits can be read."""
+    if stored.hasobject:
+        return None, "an array of pickled Python objects, which tensorop never unpickles"
+    if stored.names is not None:
+        return None, f"an array of records with the fields {', '.join(stored.names[:8])}"
+    if stored.kind == "V" and stored.subdtype is None:
+        return bits_dtype(stored.itemsize), f"opaque data of {stored.itemsize}-byte elements"
+    if stored.kind in "SUT":
+        return None, "an array of strings"
+    name = stored.name
+    return (DTYPES[name], None) if name in DTYPES else (None, f"an array of {name}")
+
+
+def make_header(layout: Layout) -> bytes:
+    # ml_dtypes and JAX also save bfloat16 as two opaque bytes.
+    descr = "<V2" if layout.dtype == BFLOAT16 else np.dtype(layout.dtype.name).str
+    header = io.BytesIO()
+    fields = {"descr": descr, "fortran_order": False, "shape": layout.shape}
+    npy_format.write_array_header_1_0(header, fields)
+    return header.getvalue()
+
+
+def bfloat16_warnings(ref: str, layout: Layout) -> list[str]:
+    if layout.dtype != BFLOAT16:
+        return []
+    return [
+        f"NPY cannot record bfloat16: read it back as {ref}@bf16, "
+        "or in NumPy with .view(ml_dtypes.bfloat16)"
+    ]
+
+
+def _truncated(name: str, layout: Layout, found: int) -> InputError:
+    return InputError(
+        f"{name} is truncated: its header promises {layout.nbytes:,} bytes "
+        f"({layout.dtype}, shape {format_shape(layout.shape)}), but only {found:,} follow",
+        "Was its copy or download cut short?",
+    )

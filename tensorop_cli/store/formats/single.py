@@ -1,0 +1,90 @@
+"""Outputs that hold one tensor, as NPY or raw: a file, or a pipe."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.layout import Layout, Shape
+from tensorop_cli.store.deferred import BLOCK_BYTES
+from tensorop_cli.store.flat import FileStorage, write_error
+from tensorop_cli.store.formats.npy import bfloat16_warnings, make_header
+from tensorop_cli.store.output import Output, write_bytes
+from tensorop_cli.store.staging import Staging
+from tensorop_cli.store.targets import STDOUT, Target
+from tensorop_cli.store.tensor import Tensor
+
+
+class SingleOutput(Output):
+    def check_tensors(self) -> list[str]:
+        ((target, layout),) = self.layouts.items()
+        return _reading_advice(target, layout)
+
+    def check_existing(self) -> None:
+        if os.path.exists(self.path):
+            self.refuse_replacing(next(iter(self.layouts)))
+
+    def create(self, target: Target, chunk_hint: Shape | None, staging: Staging) -> Tensor:
+        self.finished, descriptor = self.new_file(staging)
+        return _begin(descriptor, self.name, target, self.layouts[target])
+
+
+class StreamOutput(ExitStack):
+    """Tiles finish in any order, and a failed job must send nothing: so it waits in a file."""
+
+    def __init__(self, path: str, layouts: Mapping[Target, Layout]) -> None:
+        import tempfile
+
+        super().__init__()
+        self.path = path
+        self.folder = tempfile.gettempdir()
+        self.target, self.layout = next(iter(layouts.items()))
+        self._name = "standard output" if path == STDOUT else path
+
+    def check(self) -> list[str]:
+        if self.target.key is not None:
+            raise InputError(
+                f"{self.path} is a pipe or a device, and {self.target.format} needs a file",
+                "Only NPY and raw values can be streamed.",
+            )
+        if self.path == STDOUT and os.isatty(1):
+            raise InputError(
+                "standard output is a terminal, and NPY is binary",
+                "Pipe it to a command, or name a file with -o.",
+            )
+        return _reading_advice(self.target, self.layout)
+
+    def create(self) -> Tensor:
+        import tempfile
+
+        self._file = self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        name = f"a temporary file in {self.folder}"
+        return _begin(self._file.fileno(), name, self.target, self.layout)
+
+    def send(self) -> None:
+        descriptor = os.dup(1) if self.path == STDOUT else os.open(self.path, os.O_WRONLY)
+        self._file.seek(0)
+        try:
+            with open(descriptor, "wb") as stream:
+                while block := self._file.read(BLOCK_BYTES):
+                    stream.write(block)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise write_error(self._name, error) from None
+
+
+def _begin(descriptor: int, name: str, target: Target, layout: Layout) -> Tensor:
+    header = make_header(layout) if target.format == "NPY" else b""
+    write_bytes(descriptor, header, 0)
+    return Tensor(FileStorage(descriptor, name, len(header)), layout)
+
+
+def _reading_advice(target: Target, layout: Layout) -> list[str]:
+    if target.format == "NPY":
+        return bfloat16_warnings(target.ref, layout)
+    shape = ",".join(map(str, layout.shape)) or "()"
+    return [
+        "a raw dump records neither dtype nor shape: read it back as "
+        f"{target.ref}@{layout.dtype.short}:{shape}"
+    ]

@@ -1,0 +1,140 @@
+"""Where outputs go: the rules of `-o [NAME=]REF`. Standard library only."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorop_cli.core.dtypes import find_dtype
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.text import format_list
+
+STDOUT = "-"
+
+_FORMATS = {
+    ".npy": "NPY",
+    ".npz": "NPZ",
+    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".nc"), "HDF5"),
+    ".safetensors": "safetensors",
+    ".zarr": "Zarr",
+    **dict.fromkeys((".bin", ".raw"), "raw"),
+}
+_KEYED = ("HDF5", "NPZ", "safetensors", "Zarr")
+_NESTED = ("HDF5", "Zarr")
+
+
+class Target(NamedTuple):
+    """`name` is the op's name for the output, and `ref` reads it back."""
+
+    name: str
+    ref: str
+    path: str
+    key: str | None
+    format: str
+
+
+def resolve_targets(specs: Sequence[str], names: Sequence[str]) -> list[Target]:
+    """The targets of these `-o` values, for an op whose main output is `names[0]`."""
+    targets = list(dict.fromkeys(target for spec in specs for target in _resolve(spec, names)))
+    if len(targets) > 1:
+        _refuse_clashes(targets)
+    return targets
+
+
+def is_stream(path: str) -> bool:
+    """Whether the path is a pipe or a device, which is written to and never replaced."""
+    if path == STDOUT or path == "/dev/stdout" or path.startswith("/dev/fd/"):
+        return True
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def _resolve(spec: str, names: Sequence[str]) -> list[Target]:
+    if "\0" in spec:
+        raise InputError(f"the output {spec!r} holds a NUL character")
+    name, ref = _split_name(spec, names)
+    path, key = _split_key(os.path.expanduser(ref))
+    format_name = _format_by_suffix(path) or ("NPY" if is_stream(path) else None)
+    if format_name is None:
+        raise _unknown_suffix(path)
+    if format_name not in _KEYED:
+        if key is not None:
+            raise InputError(
+                f"{path} holds one tensor, so takes no key ({key!r})",
+                "Leave out the key, or write to .h5, .npz, .safetensors or .zarr.",
+            )
+        return [Target(name or names[0], path, path, None, format_name)]
+    key = key or ""
+    if format_name in _NESTED and {".", ".."} & set(key.split("/")):
+        raise InputError(f"the key {key!r} cannot hold '.' or '..' as a part")
+    is_group = key == "" or key.endswith("/")
+    key = (re.sub("/+", "/", key) if format_name in _NESTED else key).lstrip("/")
+    chosen = [name] if name else names if is_group else names[:1]
+    keys = [key + each if is_group else key for each in chosen]
+    return [
+        Target(each, f"{path}:{full}", path, full, format_name)
+        for each, full in zip(chosen, keys, strict=True)
+    ]
+
+
+def _split_name(spec: str, names: Sequence[str]) -> tuple[str | None, str]:
+    name, equals, ref = spec.partition("=")
+    if not equals or not name.isidentifier():
+        return None, spec
+    path = _split_key(spec)[0]
+    if os.path.lexists(path) or os.path.isdir(os.path.dirname(path)):
+        return None, spec
+    if name not in names:
+        raise InputError(
+            f"there is no output named {name!r}, only {format_list(names)}",
+            f"For a file of that name, write ./{spec}.",
+        )
+    return name, ref
+
+
+def _split_key(ref: str) -> tuple[str, str | None]:
+    if not os.path.lexists(ref):
+        # A colon in a folder that exists is part of its name.
+        folder = os.path.dirname(ref)
+        while folder and not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        for colon in re.finditer(":", ref):
+            if colon.start() > len(folder) and _format_by_suffix(ref[: colon.start()]):
+                return ref[: colon.start()].rstrip("/"), ref[colon.end() :]
+    return ref.rstrip("/") if _format_by_suffix(ref) == "Zarr" else ref, None
+
+
+def _format_by_suffix(path: str) -> str | None:
+    suffix = os.path.splitext(path.rstrip("/"))[1].lower()
+    return None if path.endswith("/") and suffix != ".zarr" else _FORMATS.get(suffix)
+
+
+def _unknown_suffix(path: str) -> InputError:
+    if os.path.isdir(path):
+        return InputError(
+            f"the output {path} is a folder", f"Name a file in it: {os.path.join(path, 'y.npy')}."
+        )
+    hint = f"End its name in {format_list(_FORMATS, 'or')}; '-' is standard output."
+    if "@" in path and find_dtype(path.rpartition("@")[2].partition(":")[0]):
+        hint = "An output takes no @DTYPE. Use --out-dtype."
+    elif path.endswith("]"):
+        hint = "An output takes no slice."
+    return InputError(f"the suffix of the output {path!r} names no format", hint)
+
+
+def _refuse_clashes(targets: Sequence[Target]) -> None:
+    places: dict[tuple[str, str | None], Target] = {}
+    for target in targets:
+        path = target.path if target.path == STDOUT else os.path.realpath(target.path)
+        first = places.setdefault((path, target.key), target)
+        if first is not target:
+            place = "standard output" if path == STDOUT else target.ref
+            raise InputError(
+                f"{first.name} and {target.name} would both be written to {place}",
+                "Give each its own file or key.",
+            )
+    for (path, key), target in places.items():
+        while key and target.format in _NESTED and (key := key.rpartition("/")[0]):
+            if (path, key) in places:
+                raise InputError(
+                    f"{places[path, key].ref} cannot be both a tensor and the group of {target.ref}"
+                )

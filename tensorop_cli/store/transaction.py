@@ -1,0 +1,238 @@
+"""A job's outputs, which appear whole and together or not at all."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+from tensorop_cli.core.errors import InputError, MachineError
+from tensorop_cli.core.layout import Layout, Shape
+from tensorop_cli.core.text import format_bytes, format_list
+from tensorop_cli.store.flat import write_error
+from tensorop_cli.store.formats.single import SingleOutput, StreamOutput
+from tensorop_cli.store.output import Options, Output
+from tensorop_cli.store.staging import Staging
+from tensorop_cli.store.targets import Target, is_stream
+from tensorop_cli.store.tensor import Tensor
+
+COMPRESSIONS = ("gzip", "lzf", "zstd")
+
+
+class Transaction(ExitStack):
+    """Leaving it without `commit` changes no target and leaves no temporary file.
+
+    Tensors are written with no lock held. Jobs take turns only to commit.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[tuple[Target, Layout]],
+        *,
+        force: bool,
+        in_place: bool,
+        compress: str | None,
+        provenance: Mapping[str, object],
+    ) -> None:
+        super().__init__()
+        self._options = Options(force, in_place, compress, provenance)
+        self._stagings: dict[str, Staging] = {}
+        self._warnings: list[str] | None = None
+        self._unwritten = {target for target, _ in outputs}
+        by_file: dict[tuple[str, bool], dict[Target, Layout]] = {}
+        for target, layout in outputs:
+            stream = is_stream(target.path)
+            path = target.path if stream else os.path.realpath(target.path)
+            by_file.setdefault((path, stream), {})[target] = layout
+        self.callback(self._clean_up)
+        self._files: list[Output] = []
+        self._streams: list[StreamOutput] = []
+        self._outputs: dict[Target, Output | StreamOutput] = {}
+        # Every job takes its turns in one order, so no two wait for each other.
+        for (path, stream), layouts in sorted(by_file.items()):
+            if stream:
+                self._streams.append(StreamOutput(path, layouts))
+                self._outputs |= dict.fromkeys(layouts, self._streams[-1])
+            else:
+                self._files.append(_output_class(layouts)(path, layouts, self._options))
+                self._outputs |= dict.fromkeys(layouts, self._files[-1])
+
+    def check(self) -> list[str]:
+        """Refuse now what would fail later. Touches nothing, and returns warnings."""
+        if self._warnings is None:
+            warnings = self._check_flags()
+            for stream in self._streams:
+                warnings += stream.check()
+            for file in self._files:
+                warnings += _check_place(file) + file.check_tensors()
+                file.check_existing()
+            self._check_space()
+            self._warnings = warnings
+        return list(self._warnings)
+
+    def create(self, target: Target, chunk_hint: Shape | None) -> Tensor:
+        """A dense tensor to fill. Tiles of the shape `chunk_hint` will write whole chunks."""
+        self.check()
+        self._unwritten.remove(target)
+        output = self._outputs[target]
+        if isinstance(output, StreamOutput):
+            return output.create()
+        with _writing(output):
+            return output.create(target, chunk_hint, self._staging(output))
+
+    def commit(self) -> None:
+        assert not self._unwritten, "every target is created before the commit"
+        # What a pipe has taken cannot be called back, and it may close early: so it goes first.
+        for stream in self._streams:
+            stream.send()
+        for file in self._files:
+            file.release_inputs()
+        with ExitStack() as turns:
+            for file in self._files:
+                with _writing(file):
+                    turns.enter_context(self._staging(file).turn(file.path))
+                    turns.callback(file.close)
+                    file.prepare(self._staging(file))
+            for file in self._files:
+                file.confirm()
+            with _signals_held():
+                for file in self._files:
+                    with _writing(file):
+                        file.publish()
+
+    def _staging(self, file: Output) -> Staging:
+        folder = os.path.dirname(file.path)
+        if folder not in self._stagings:
+            self._stagings[folder] = Staging(folder)
+        return self._stagings[folder]
+
+    def _clean_up(self) -> None:
+        if self._outputs:
+            with _signals_held(), ExitStack() as stack:
+                for part in (*self._stagings.values(), *self._files, *self._streams):
+                    stack.callback(part.close)
+
+    def _check_flags(self) -> list[str]:
+        compress = self._options.compress
+        if self._options.in_place and not any(file.adds_in_place for file in self._files):
+            raise InputError(
+                "--in-place adds to an HDF5 file without copying it, and no output is one",
+                "Leave it out. To replace a file, the input too, pass --force.",
+            )
+        if compress is None:
+            return []
+        if compress not in COMPRESSIONS:
+            raise InputError(
+                f"unknown compression {compress!r}", f"Use {format_list(COMPRESSIONS, 'or')}."
+            )
+        able = [file for file in self._files if file.compressions]
+        if not able:
+            raise InputError(
+                "--compress needs an output that can be compressed",
+                "Write to .h5, .npz or .zarr.",
+            )
+        for file in able:
+            if compress not in file.compressions:
+                raise InputError(
+                    f"{file.name} is {file.format}, which cannot hold {compress}",
+                    f"Use --compress {format_list(file.compressions, 'or')}.",
+                )
+        plain = [file for file in self._files if not file.compressions]
+        return [f"{file.name} is not compressed: {file.format} has no such form" for file in plain]
+
+    def _check_space(self) -> None:
+        needs = [(os.path.dirname(file.path), file.space_needed()) for file in self._files]
+        needs += [(stream.folder, stream.layout.nbytes) for stream in self._streams]
+        by_device: dict[int, int] = {}
+        for folder, count in needs:
+            device = os.stat(folder).st_dev
+            needed = by_device[device] = by_device.get(device, 0) + count
+            disk = os.statvfs(folder)
+            # Some network file systems report no size at all.
+            if disk.f_blocks and needed > (free := disk.f_bavail * disk.f_frsize):
+                hint = "Free some space, or write elsewhere."
+                if any(file.adds_in_place and file.existing_size() for file in self._files):
+                    hint += " Adding to an HDF5 file copies it first, unless --in-place is given."
+                if any(stream.folder == folder for stream in self._streams):
+                    hint += " Output to a pipe waits in the folder that TMPDIR names."
+                raise MachineError(
+                    f"writing the output takes {format_bytes(needed)} of disk space, "
+                    f"and {folder} has {format_bytes(free)} free",
+                    hint,
+                )
+
+
+def _output_class(layouts: Mapping[Target, Layout]) -> type[Output]:
+    first, *others = layouts
+    for other in others:
+        if other.format != first.format:
+            raise InputError(f"{first.path} and {other.path} are one file, in two formats")
+    if first.format == "HDF5":
+        from tensorop_cli.store.formats.hdf5_output import Hdf5Output
+
+        return Hdf5Output
+    if first.format == "NPZ":
+        from tensorop_cli.store.formats.npz import NpzOutput
+
+        return NpzOutput
+    if first.format == "safetensors":
+        from tensorop_cli.store.formats.safetensors import SafetensorsOutput
+
+        return SafetensorsOutput
+    if first.format == "Zarr":
+        from tensorop_cli.store.formats.zarr_output import ZarrOutput
+
+        return ZarrOutput
+    return SingleOutput
+
+
+def _check_place(file: Output) -> list[str]:
+    folder = os.path.dirname(file.path)
+    if not os.path.isdir(folder):
+        raise InputError(f"cannot write {file.name}: there is no folder {folder}", "Make it first.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(
+            f"cannot write {file.name}: the folder {folder} is read-only",
+            "An output is made beside its target and then renamed. Write to another folder.",
+        )
+    try:
+        status = os.stat(file.path)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"cannot write {file.name}: {error.strerror}") from None
+    if (is_folder := os.path.isdir(file.path)) != (file.format == "Zarr"):
+        raise InputError(f"cannot write {file.name}: it is {'a folder' if is_folder else 'a file'}")
+    if not os.access(file.path, os.W_OK):
+        raise InputError(f"{file.name} is read-only", "Make it writable, or write elsewhere.")
+    if status.st_nlink > 1 and not is_folder and not (file.options.in_place and file.adds_in_place):
+        return [f"{file.name} has other hard links, which keep the old contents"]
+    return []
+
+
+@contextmanager
+def _writing(file: Output) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # h5py raises either for a full disk.
+        raise write_error(file.name, error) from None
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Put off Ctrl-C and SIGTERM over a few renames or removals that belong together."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    heard: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: heard.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if heard:
+            signal.raise_signal(heard[0])
