@@ -59,8 +59,7 @@ class ChunkedStorage(Storage):
     def read(self, layout: Layout, out: HostArray) -> None:
         if out.size == 0:
             return
-        once = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
-        distinct = out[(*once, ...)]
+        distinct = _cut(out, [slice(None) if stride else slice(1) for stride in layout.strides])
         for selection, shape, part in self._pieces(layout, distinct):
             if part.flags.c_contiguous:
                 self.read_selection(selection, part.reshape(shape))
@@ -128,7 +127,12 @@ class ChunkedStorage(Storage):
             slice(start, start + (count - 1) * step + 1, step)
             for start, step, count in zip(starts, steps, counts, strict=True)
         )
-        yield selection, tuple(counts), array[(*turn, ...)].transpose(order)
+        yield selection, tuple(counts), _cut(array, turn).transpose(order)
+
+
+def _cut(array: HostArray, slices: list[slice]) -> HostArray:
+    """A view, also of a 0-d array, which an empty index would turn into a scalar."""
+    return array[tuple(slices)] if slices else array
 
 
 def choose_chunks(layout: Layout, tile: Shape | None) -> Shape:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorop_cli.core.dtypes import DTYPES, DType
 from tensorop_cli.core.layout import Layout, Shape
-from tensorop_cli.core.text import format_bytes
+from tensorop_cli.core.text import format_bytes, format_list
 
 if TYPE_CHECKING:
     from tensorop_cli.store.tensor import Storage
+
+
+_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
 
 class Entry(NamedTuple):
@@ -65,3 +68,11 @@ def chunk_warnings(layout: Layout, chunks: Shape | None, memory: int) -> tuple[s
     if size <= memory:
         return ()
     return (f"has chunks of {format_bytes(size)}, each decoded whole: more than --memory allows",)
+
+
+def packing_warnings(attributes: Collection[str]) -> tuple[str, ...]:
+    """For the attributes by which netCDF readers turn stored numbers into other values."""
+    found = [name for name in _PACKING if name in attributes]
+    if not found:
+        return ()
+    return (f"has {format_list(found)}, not applied: the stored values are used as they are",)

@@ -55,7 +55,7 @@ class Reader(ExitStack):
     def __init__(self, memory: int) -> None:
         super().__init__()
         self.memory = memory
-        self._sources: dict[tuple[int, int], Source] = {}
+        self._sources: dict[tuple[int, int] | None, Source] = {}
         self._containers: dict[object, Container] = {}
 
     def open(self, text: str) -> Input:
@@ -103,17 +103,13 @@ class Reader(ExitStack):
         return Listing(path, container, "", entries)
 
     def _container(self, path: str, suffix: Suffix = Suffix()) -> Container:  # noqa: B008
-        try:
-            status = os.fstat(0) if path == STDIN else os.stat(path)
-        except OSError as error:
-            name = "standard input" if path == STDIN else path
-            raise InputError(f"cannot read {name}: {error.strerror}") from None
-        file = (status.st_dev, status.st_ino)
+        status = None if path == STDIN else os.stat(path)
+        file = (status.st_dev, status.st_ino) if status else None
         reading = file if suffix.shape is None else (file, suffix.dtype, suffix.shape)
         if reading in self._containers:
             return self._containers[reading]
         container: Container
-        if stat.S_ISDIR(status.st_mode):
+        if status and stat.S_ISDIR(status.st_mode):
             from tensorop_cli.store.formats.zarr import ZarrStore
 
             container = ZarrStore(path, self.memory)

@@ -1,8 +1,11 @@
 """The bytes behind an input: a file, or a pipe that can be read only once."""
 
+import io
 import os
 import stat
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
+from typing import BinaryIO
 
 from tensorop_cli.core.errors import InputError
 
@@ -16,18 +19,14 @@ class Source(ExitStack):
         super().__init__()
         self.path = path
         self.name = "standard input" if path == STDIN else path
-        try:
-            self.descriptor = os.dup(0) if path == STDIN else os.open(path, os.O_RDONLY)
-        except (PermissionError, FileNotFoundError) as error:
-            raise InputError(f"cannot read {self.name}: {error.strerror}") from None
-        if os.isatty(self.descriptor):
-            os.close(self.descriptor)
-            raise InputError(f"{self.name} is a terminal", "Pipe an NPY file in, or name a file.")
-        self.callback(os.close, self.descriptor)
-        status = os.fstat(self.descriptor)
-        seekable = stat.S_ISREG(status.st_mode)
-        self.start = os.lseek(self.descriptor, 0, os.SEEK_CUR) if seekable else 0
-        self.size = status.st_size - self.start if seekable else None
+        self._file = self._open()
+        self.descriptor, self.start = -1, 0
+        self.size: int | None = None
+        with suppress(io.UnsupportedOperation):  # Python code may replace stdin with a buffer.
+            self.descriptor = self._file.fileno()
+            if stat.S_ISREG((status := os.fstat(self.descriptor)).st_mode):
+                self.start = self._file.tell()
+                self.size = status.st_size - self.start
         self._head = b""
         self._streamed = 0
 
@@ -36,7 +35,7 @@ class Source(ExitStack):
         if self.size is not None:
             return os.pread(self.descriptor, count, self.start + position)
         while (missing := position + count - len(self._head)) > 0:
-            more = os.read(self.descriptor, missing)
+            more = self._file.read(missing)
             if not more:
                 break
             self._head += more
@@ -46,4 +45,14 @@ class Source(ExitStack):
         """A pipe's next bytes, from its first on; none at its end."""
         block = self._head[self._streamed : self._streamed + count]
         self._streamed += len(block)
-        return block or os.read(self.descriptor, count)
+        return block or self._file.read(count)
+
+    def _open(self) -> BinaryIO:
+        if self.path == STDIN:
+            if sys.stdin is None or sys.stdin.isatty():
+                raise InputError("nothing is piped to standard input", "Pipe an NPY file in.")
+            return sys.stdin.buffer
+        try:
+            return self.enter_context(open(self.path, "rb", buffering=0))
+        except (PermissionError, FileNotFoundError) as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror}") from None

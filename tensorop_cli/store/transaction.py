@@ -109,8 +109,10 @@ class Transaction(ExitStack):
     def _clean_up(self) -> None:
         if self._outputs:
             with _signals_held(), ExitStack() as stack:
-                for part in (*self._stagings.values(), *self._files, *self._streams):
-                    stack.callback(part.close)
+                for staging in self._stagings.values():
+                    stack.callback(staging.close)
+                for output in (*self._files, *self._streams):
+                    stack.callback(output.close)
 
     def _check_flags(self) -> list[str]:
         compress = self._options.compress

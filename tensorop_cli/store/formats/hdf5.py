@@ -16,8 +16,7 @@ from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5z
 from tensorop_cli.core.dtypes import BFLOAT16, DTYPES
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout, check_limits
-from tensorop_cli.core.text import format_list
-from tensorop_cli.store.container import Container, Entry, chunk_warnings
+from tensorop_cli.store.container import Container, Entry, chunk_warnings, packing_warnings
 from tensorop_cli.store.formats.hdf5_data import dataset_storage
 from tensorop_cli.store.formats.hdf5_files import LIBRARY_ERRORS, decode, encode, open_file, reason
 from tensorop_cli.store.formats.hdf5_types import Element, describe_type
@@ -45,7 +44,6 @@ _FILTERS = {
     32015: "zstd",
     32026: "blosc2",
 }
-_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _MATLAB_NUMBERS = {
     **{name: dtype for name, dtype in DTYPES.items() if dtype.kind == "int"},
     "double": DTYPES["float64"],
@@ -204,20 +202,18 @@ def _link_text(parent: Any, name: bytes, kind: int) -> str:
 
 def _with_conventions(entry: Entry, layout: Layout, dataset: Any) -> Entry:
     """What attributes say of the values, in the ways of Keras, netCDF and MATLAB."""
-    names: list[bytes] = []
-    h5a.iterate(dataset, names.append)
+    names: list[str] = []
+    h5a.iterate(dataset, lambda name: names.append(decode(name)))
     holds_bits = layout.dtype.name == "uint16"
-    if holds_bits and b"dtype" in names and _text_attribute(dataset, "dtype") == "bfloat16":
+    if holds_bits and "dtype" in names and _text_attribute(dataset, "dtype") == "bfloat16":
         return entry._replace(layout=layout._replace(dtype=BFLOAT16), problem=None)
-    if packing := [name for name in _PACKING if name.encode() in names]:
-        warning = f"has {format_list(packing)}, not applied: the stored values are used as they are"
-        entry = entry._replace(warnings=(*entry.warnings, warning))
-    if b"MATLAB_class" not in names:
+    entry = entry._replace(warnings=entry.warnings + packing_warnings(names))
+    if "MATLAB_class" not in names:
         return entry
     kind = _text_attribute(dataset, "MATLAB_class")
     if kind not in _MATLAB_NUMBERS:
         return entry._replace(layout=None, problem=f"a MATLAB {kind} array")
-    if b"MATLAB_empty" in names:
+    if "MATLAB_empty" in names:
         # The dataset holds the array's sizes in place of values.
         sizes = h5py.Dataset(dataset)[()].ravel().tolist() if layout.size <= 32 else []
         if 0 not in sizes:

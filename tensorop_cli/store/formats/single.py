@@ -1,8 +1,9 @@
 """Outputs that hold one tensor, as NPY or raw: a file, or a pipe."""
 
 import os
+import sys
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout, Shape
@@ -47,7 +48,7 @@ class StreamOutput(ExitStack):
                 f"{self.path} is a pipe or a device, and {self.target.format} needs a file",
                 "Only NPY and raw values can be streamed.",
             )
-        if self.path == STDOUT and os.isatty(1):
+        if self.path == STDOUT and sys.stdout.isatty():
             raise InputError(
                 "standard output is a terminal, and NPY is binary",
                 "Pipe it to a command, or name a file with -o.",
@@ -62,12 +63,13 @@ class StreamOutput(ExitStack):
         return _begin(self._file.fileno(), name, self.target, self.layout)
 
     def send(self) -> None:
-        descriptor = os.dup(1) if self.path == STDOUT else os.open(self.path, os.O_WRONLY)
+        to_stdout = self.path == STDOUT
         self._file.seek(0)
         try:
-            with open(descriptor, "wb") as stream:
+            with nullcontext(sys.stdout.buffer) if to_stdout else open(self.path, "wb") as stream:
                 while block := self._file.read(BLOCK_BYTES):
                     stream.write(block)
+                stream.flush()
         except BrokenPipeError:
             raise
         except OSError as error:
