@@ -143,7 +143,7 @@ def choose_chunks(layout: Layout, tile: Shape | None) -> Shape:
         inner = prod(chunks[axis + 1 :]) * layout.dtype.itemsize
         wanted = max(1, _CHUNK_BYTES // inner)
         if wanted >= size:
-            break
+            continue
         if size == whole[axis]:
             chunks[axis] = -(-size // -(-size // wanted))
         else:
