@@ -1,0 +1,1 @@
+"""What can be said of tensors beyond running an op on them."""
