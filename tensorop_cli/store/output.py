@@ -12,7 +12,7 @@ from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.store.detect import format_of
 from tensorop_cli.store.source import Source
-from tensorop_cli.store.staging import Staging
+from tensorop_cli.store.staging import Staging, remove
 from tensorop_cli.store.targets import Target
 from tensorop_cli.store.tensor import Tensor
 
@@ -31,6 +31,7 @@ class Output(ExitStack, ABC):
 
     compressions: tuple[str, ...] = ()
     adds_in_place = False
+    takes_turns = True
 
     def __init__(self, path: str, layouts: Mapping[Target, Layout], options: Options) -> None:
         super().__init__()
@@ -85,9 +86,15 @@ class Output(ExitStack, ABC):
     def publish(self) -> None:
         os.replace(self.finished, self.path)
 
+    def new_path(self, staging: Staging) -> str:
+        """An unused name. Whatever has it when this output closes is removed."""
+        path = staging.new_path()
+        self.callback(remove, path)
+        return path
+
     def new_file(self, staging: Staging) -> tuple[str, int]:
         """A staged file's path, and a descriptor that lasts as long as this output."""
-        path = staging.new_path()
+        path = self.new_path(staging)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         self.callback(os.close, descriptor)
         return path, descriptor

@@ -6,12 +6,14 @@ process dies, so the next job knows what was abandoned, and lists only this fold
 
 import errno
 import fcntl
+import itertools
 import os
 import re
 import stat
+import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from tensorop_cli.core.errors import MachineError
 
@@ -22,56 +24,53 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Staging:
-    """One job's share of the hidden folder in `parent`. Nothing is made until a path is needed."""
+    """A share of the hidden folder in `parent`, for any number of threads."""
 
     def __init__(self, parent: str) -> None:
         self.parent = parent
         self.folder = _hidden_folder(parent)
         self._marker = f"{self.folder}/job-{os.urandom(8).hex()}"
         self._descriptor: int | None = None
-        self._paths: list[str] = []
+        self._numbers = itertools.count()
 
-    def new_path(self) -> str:
-        """An unused name. Whatever has it when the job ends is removed."""
-        self._enter()
-        self._paths.append(f"{self._marker}.{len(self._paths)}.partial")
-        return self._paths[-1]
-
-    @contextmanager
-    def turn(self, path: str) -> Iterator[None]:
-        """Wait until no other job is changing `path`, and keep them out."""
-        self._enter()
-        marker = _turn_marker(self.folder, path)
-        descriptor = _claim(marker, wait=True)
-        assert descriptor is not None
-        try:
-            yield
-        finally:
-            _remove(marker)
-            os.close(descriptor)
-
-    def close(self) -> None:
-        if self._paths or self._descriptor is not None:
-            for path in (*self._paths, self._marker):
-                _remove(path)
-            with suppress(OSError):  # Other jobs are still in it.
-                os.rmdir(self.folder)
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._descriptor, self._paths = None, []
-
-    def _enter(self) -> None:
-        if self._descriptor is not None:
-            return
-        self._paths.append(self._marker)
+    def open(self) -> None:
         while self._descriptor is None:
             made = self._make_folder()
             with suppress(FileNotFoundError):  # The last job to leave has just removed the folder.
                 if not made:
                     self._check_folder()
                 self._descriptor = _claim(self._marker, wait=True)
-        if not made:
-            self._sweep()
+                if not made:
+                    self._sweep()
+
+    def new_path(self) -> str:
+        return f"{self._marker}.{next(self._numbers)}.partial"
+
+    @contextmanager
+    def turn(self, path: str) -> Iterator[None]:
+        """Wait until no other job is changing `path`, and keep them out."""
+        marker = _turn_marker(self.folder, path)
+        descriptor = _claim(marker, wait=True)
+        assert descriptor is not None
+        try:
+            yield
+        finally:
+            remove(marker)
+            os.close(descriptor)
+
+    def close(self) -> None:
+        remove(self._marker)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+        try:
+            os.rmdir(self.folder)
+        except OSError:
+            # Other jobs are in it, or were killed while this one ran.
+            with suppress(OSError, MachineError):
+                self._check_folder()
+                self._sweep()
+                os.rmdir(self.folder)
 
     def _make_folder(self) -> bool:
         try:
@@ -98,13 +97,35 @@ class Staging:
         for name in os.listdir(self.folder):
             if match := re.fullmatch(rf"({_MARKER})(\.[0-9]+\.partial)?", name):
                 owned.setdefault(f"{self.folder}/{match[1]}", []).append(f"{self.folder}/{name}")
-        owned.pop(self._marker, None)
+        if self._descriptor is not None:
+            owned.pop(self._marker, None)
         for marker, paths in owned.items():
             with suppress(OSError):  # Another user's, and not ours to clear.
                 if (descriptor := _claim(marker, wait=False)) is not None:
                     for path in (*set(paths) - {marker}, marker):
-                        _remove(path)
+                        remove(path)
                     os.close(descriptor)
+
+
+class Stagings(ExitStack):
+    """A `Staging` for each folder, opened on demand.
+
+    Making and removing the hidden folder costs as much as a small job, so a run of many shares one.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_parent: dict[str, Staging] = {}
+        self._lock = threading.Lock()
+
+    def beside(self, path: str) -> Staging:
+        parent = os.path.dirname(path)
+        with self._lock:
+            if parent not in self._by_parent:
+                self._by_parent[parent] = Staging(parent)
+                self.callback(self._by_parent[parent].close)
+            self._by_parent[parent].open()
+            return self._by_parent[parent]
 
 
 def is_being_changed(path: str) -> bool:
@@ -165,7 +186,8 @@ def _lock(descriptor: int, wait: bool) -> bool:
     return True
 
 
-def _remove(path: str) -> None:
+def remove(path: str) -> None:
+    """A staged file or folder, if it is still there."""
     try:
         os.unlink(path)
     except FileNotFoundError:

@@ -12,7 +12,7 @@ from tensorop_cli.core.text import format_bytes, format_list
 from tensorop_cli.store.flat import write_error
 from tensorop_cli.store.formats.single import SingleOutput, StreamOutput
 from tensorop_cli.store.output import Options, Output
-from tensorop_cli.store.staging import Staging
+from tensorop_cli.store.staging import Stagings
 from tensorop_cli.store.targets import Target, is_stream
 from tensorop_cli.store.tensor import Tensor
 
@@ -22,7 +22,8 @@ COMPRESSIONS = ("gzip", "lzf", "zstd")
 class Transaction(ExitStack):
     """Leaving it without `commit` changes no target and leaves no temporary file.
 
-    Tensors are written with no lock held. Jobs take turns only to commit.
+    Tensors are written with no lock held. Jobs take turns only to commit. `stagings`, where
+    given, is shared with other transactions and is the caller's to close.
     """
 
     def __init__(
@@ -33,10 +34,12 @@ class Transaction(ExitStack):
         in_place: bool,
         compress: str | None,
         provenance: Mapping[str, object],
+        stagings: Stagings | None = None,
     ) -> None:
         super().__init__()
         self._options = Options(force, in_place, compress, provenance)
-        self._stagings: dict[str, Staging] = {}
+        self._parts = ExitStack()
+        self._stagings = stagings or self._parts.enter_context(Stagings())
         self._warnings: list[str] | None = None
         self._unwritten = {target for target, _ in outputs}
         by_file: dict[tuple[str, bool], dict[Target, Layout]] = {}
@@ -78,7 +81,7 @@ class Transaction(ExitStack):
         if isinstance(output, StreamOutput):
             return output.create()
         with _writing(output):
-            return output.create(target, chunk_hint, self._staging(output))
+            return output.create(target, chunk_hint, self._stagings.beside(output.path))
 
     def commit(self) -> None:
         assert not self._unwritten, "every target is created before the commit"
@@ -90,9 +93,11 @@ class Transaction(ExitStack):
         with ExitStack() as turns:
             for file in self._files:
                 with _writing(file):
-                    turns.enter_context(self._staging(file).turn(file.path))
-                    turns.callback(file.close)
-                    file.prepare(self._staging(file))
+                    staging = self._stagings.beside(file.path)
+                    if file.takes_turns:
+                        turns.enter_context(staging.turn(file.path))
+                        turns.callback(file.close)
+                    file.prepare(staging)
             for file in self._files:
                 file.confirm()
             with _signals_held():
@@ -100,19 +105,11 @@ class Transaction(ExitStack):
                     with _writing(file):
                         file.publish()
 
-    def _staging(self, file: Output) -> Staging:
-        folder = os.path.dirname(file.path)
-        if folder not in self._stagings:
-            self._stagings[folder] = Staging(folder)
-        return self._stagings[folder]
-
     def _clean_up(self) -> None:
         if self._outputs:
-            with _signals_held(), ExitStack() as stack:
-                for staging in self._stagings.values():
-                    stack.callback(staging.close)
+            with _signals_held(), self._parts:
                 for output in (*self._files, *self._streams):
-                    stack.callback(output.close)
+                    self._parts.callback(output.close)
 
     def _check_flags(self) -> list[str]:
         compress = self._options.compress

@@ -77,14 +77,14 @@ def assert_same(got, want):
     assert got.tobytes() == want.tobytes()
 
 
-def begin(specs, arrays, dtype=None, *, force=False, in_place=False, compress=None):
+def begin(specs, arrays, dtype=None, **options):
     """A transaction over `arrays`, by output name, and its targets."""
     targets = resolve_targets([str(spec) for spec in specs], list(arrays))
     outputs = [
         (t, Layout.dense(DTYPES[dtype or arrays[t.name].dtype.name], arrays[t.name].shape))
         for t in targets
     ]
-    options = {"force": force, "in_place": in_place, "compress": compress}
+    options = {"force": False, "in_place": False, "compress": None, **options}
     return Transaction(outputs, provenance=PROVENANCE, **options), targets
 
 

@@ -108,7 +108,7 @@ def test_groups_and_patterns(acts):
     assert len(listed("acts.h5:*/x")) == 12
     assert list(listed("acts.h5:/block1?/w*")) == ["block10/weight", "block11/weight"]
     assert len(listed("acts.h5:block1?")) == 4
-    with pytest.raises(InputError, match="no key in acts.h5 fits"):
+    with pytest.raises(InputError, match=r"no key in acts\.h5 fits"):
         listed("acts.h5:*/z")
     with Reader(MEMORY) as reader:
         for ref in ("x.npy", "acts.h5:block3/x", "acts.h5:block3/x[0]", "f32[?,3]"):

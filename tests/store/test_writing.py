@@ -248,7 +248,7 @@ def test_losing_a_race_changes_no_target(ref):
 def test_a_signal_waits_until_every_output_is_renamed(monkeypatch):
     replace = os.replace
     monkeypatch.setattr(os, "replace", lambda *a: replace(*a) or signal.raise_signal(signal.SIGINT))
-    transaction, targets = begin(["a.npy", "b.npy"], {"y": X})
+    transaction, targets = begin(["a.npy", "b.npy"], {"y": X}, force=True)
     with pytest.raises(KeyboardInterrupt), transaction:
         fill(transaction, targets, {"y": X})
         transaction.commit()
@@ -260,8 +260,8 @@ def test_data_is_flushed_before_it_replaces_other_data(monkeypatch):
     for name in ("fsync", "replace"):
         real = getattr(os, name)
         monkeypatch.setattr(os, name, lambda *a, n=name, real=real: calls.append(n) or real(*a))
-    write("o.npy", X)
-    write("o.npy", X, force=True)
+    for _ in ("new", "replaced"):
+        write("o.npy", X, force=True)
     assert calls == ["replace", "fsync", "replace"]
 
 
@@ -272,6 +272,15 @@ def test_threads_take_turns(name):
     for n in range(18):
         assert_same(load_plainly(f"{name}:g/{n}"), X + n)
     assert os.listdir() == [name]
+
+
+def test_many_jobs_share_one_hidden_folder():
+    with staging.Stagings() as shared:
+        for ref in ("a.npy", "o.h5:a", "o.h5:b"):
+            write(ref, X, stagings=shared)
+            assert_same(load_plainly(ref), X)
+            assert len(os.listdir(staging.FOLDER)) == 1
+    assert sorted(os.listdir()) == ["a.npy", "o.h5"]
 
 
 def test_without_locks_a_rival_is_noticed(monkeypatch):

@@ -54,7 +54,7 @@ class Hdf5Output(Output):
 
     def create(self, target: Target, chunk_hint: Shape | None, staging: Staging) -> Tensor:
         if self._staged is None:
-            self.finished = staging.new_path()
+            self.finished = self.new_path(staging)
             # With no chunk cache, a full disk is met by the write and not at closing.
             self._staged = self._open(self.finished, "x", rdcc_nbytes=0)
         layout = self.layouts[target]

@@ -17,6 +17,8 @@ from tensorop_cli.store.tensor import Tensor
 
 
 class SingleOutput(Output):
+    takes_turns = False
+
     def check_tensors(self) -> list[str]:
         ((target, layout),) = self.layouts.items()
         return _reading_advice(target, layout)
@@ -28,6 +30,19 @@ class SingleOutput(Output):
     def create(self, target: Target, chunk_hint: Shape | None, staging: Staging) -> Tensor:
         self.finished, descriptor = self.new_file(staging)
         return _begin(descriptor, self.name, target, self.layouts[target])
+
+    def confirm(self) -> None:
+        self.check_existing()
+
+    def publish(self) -> None:
+        if not self.options.force:
+            try:
+                # Unlike a rename, this cannot replace what a rival has just written.
+                os.link(self.finished, self.path)
+                return
+            except OSError:  # Or the file system has no hard links.
+                self.check_existing()
+        super().publish()
 
 
 class StreamOutput(ExitStack):

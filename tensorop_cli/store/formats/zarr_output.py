@@ -53,7 +53,7 @@ class ZarrOutput(Output):
         import zarr
         from zarr.codecs import GzipCodec, ZstdCodec
 
-        self.finished = self.finished or staging.new_path()
+        self.finished = self.finished or self.new_path(staging)
         layout = self.layouts[target]
         attributes: dict[str, Any] = {
             f"tensorop_{name}": value for name, value in self.options.provenance.items()
@@ -78,7 +78,7 @@ class ZarrOutput(Output):
     def prepare(self, staging: Staging) -> None:
         for target in self.layouts:
             key, replaces = self._part_to_move(target)
-            self._moves[key] = staging.new_path() if replaces else None
+            self._moves[key] = self.new_path(staging) if replaces else None
             if replaces:
                 for folder, _, names in os.walk(os.path.join(self.finished, key)):
                     for name in names:
