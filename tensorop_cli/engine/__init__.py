@@ -1,0 +1,1 @@
+"""Plans tiles and runs work over them. It names no op."""

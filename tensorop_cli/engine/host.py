@@ -1,0 +1,121 @@
+"""The numpy backend: tiles in the host's memory, on compiled kernels or array code."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from time import perf_counter
+
+import numpy as np
+
+from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.errors import InputError, MachineError
+from tensorop_cli.core.layout import Shape
+from tensorop_cli.core.text import format_bytes, format_list
+from tensorop_cli.kernels.array import ArrayKernels
+from tensorop_cli.kernels.cpu import library
+from tensorop_cli.kernels.cpu.kernels import CpuKernels
+from tensorop_cli.kernels.interface import Kernels
+from tensorop_cli.store.memory import MemoryStorage, aligned_empty, empty_tensor
+from tensorop_cli.store.tensor import HostArray, Tensor
+
+# A streamed tile stays in cache from its read to its write.
+_STREAMED_TILE_BYTES = 1 << 20
+# Array code makes several float64 copies of a tile, which should stay in cache too.
+_ARRAY_TILE_ELEMENTS = 1 << 16
+# In memory, the kernels mind the cache themselves: tiles only share the work out.
+_TILES_PER_CORE = 4
+_CORES = os.cpu_count() or 1
+
+
+class HostBackend:
+    name = "numpy"
+
+    def __init__(self, kernel: str) -> None:
+        self.notices: tuple[str, ...] = ()
+        if kernel == "auto":
+            kernel = next(iter(library.runnable()), "array")
+            if kernel == "array":
+                self.notices = (f"using the slower array kernel: {library.why_not('portable')}",)
+        elif kernel != "array":
+            _check_build(kernel)
+        self.kernel = kernel
+
+    def tile_elements(self, elements: int, itemsize: int, in_memory: bool) -> int:
+        if self.kernel == "array":
+            return _ARRAY_TILE_ELEMENTS
+        shared_out = -(-elements // (_TILES_PER_CORE * _CORES)) if in_memory else 0
+        return max(_STREAMED_TILE_BYTES // itemsize, shared_out)
+
+    def lane(self, far_output: bool) -> "HostLane":
+        if self.kernel == "array":
+            return HostLane(ArrayKernels())
+        return HostLane(CpuKernels(self.kernel, streaming=far_output))
+
+    def empty(self, dtype: DType, shape: Shape) -> Tensor:
+        needed = prod(shape) * dtype.itemsize
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed > installed:
+            raise MachineError(
+                f"a tensor of {format_bytes(needed)} does not fit in this machine's "
+                f"{format_bytes(installed)} of memory"
+            )
+        return empty_tensor(dtype, shape)
+
+
+class HostLane:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self.array_kernels: Kernels = ArrayKernels()
+        self._buffers: dict[str, HostArray] = {}
+        self._seconds = {"read": 0.0, "compute": 0.0, "write": 0.0}
+
+    def buffer(self, role: str, shape: Shape, dtype: DType) -> HostArray:
+        needed = prod(shape) * dtype.itemsize
+        if role not in self._buffers or self._buffers[role].size < needed:
+            self._buffers[role] = aligned_empty((needed,), "uint8")
+        return np.ndarray(shape, dtype.carrier, self._buffers[role])
+
+    def resident(self, tensor: Tensor) -> HostArray | None:
+        storage = tensor.storage
+        return storage.resident(tensor.layout) if isinstance(storage, MemoryStorage) else None
+
+    def load(self, role: str, tensor: Tensor) -> HostArray:
+        with self._timed("read"):
+            values = self.buffer(role, tensor.layout.shape, tensor.layout.dtype)
+            tensor.storage.read(tensor.layout, values)
+        return values
+
+    def store(self, tensor: Tensor, values: HostArray) -> None:
+        with self._timed("write"):
+            tensor.storage.write(tensor.layout, values)
+
+    def to_host(self, values: HostArray) -> HostArray:
+        return values.copy()
+
+    def from_host(self, values: HostArray) -> HostArray:
+        return values
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        # NaN and infinity are results like any other.
+        with self._timed("compute"), np.errstate(all="ignore"):
+            yield
+
+    def take_seconds(self) -> dict[str, float]:
+        seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
+        return seconds
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self._seconds[phase] += perf_counter() - start
+
+
+def _check_build(kernel: str) -> None:
+    choices = f"Use {format_list(('auto', *library.runnable(), 'array'), 'or')}."
+    if kernel not in library.BUILDS:
+        raise InputError(f"--kernel: the numpy backend has no kernel {kernel!r}", choices)
+    if reason := library.why_not(kernel):
+        raise MachineError(f"the {kernel} kernel cannot run: {reason}", choices)

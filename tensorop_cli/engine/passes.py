@@ -1,0 +1,166 @@
+"""Driving a plan: its passes over the tiles, and the merging of what they return."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from math import prod
+
+import numpy as np
+
+from tensorop_cli.core.dtypes import FLOAT64
+from tensorop_cli.core.layout import Box
+from tensorop_cli.engine.plan import Plan, boxes, tile_count
+from tensorop_cli.engine.runtime import Runtime
+from tensorop_cli.engine.tile import Result, Sweep, Task, box_shape, operand_box
+from tensorop_cli.kernels.partials import two_sum
+from tensorop_cli.kernels.rounding import round_into
+from tensorop_cli.reductions.work import Pass, State, Work
+from tensorop_cli.store.tensor import HostArray, Tensor
+
+# A result this large would not stay in any cache until it is next read.
+_FAR_OUTPUT_BYTES = 16 << 20
+_BLOCKS_PER_WORKER = 4
+
+
+class Sum:
+    """A float64 output to which tiles add their shares. `lost` keeps what the additions drop."""
+
+    def __init__(self, total: Tensor, lost: Tensor | None) -> None:
+        self.total, self._lost = total, lost
+
+    def add(self, box: Box, share: HostArray, first: bool) -> None:
+        total = self.total.tile(box)
+        lost = self._lost and self._lost.tile(box)
+        share = share.reshape(total.layout.shape)
+        if lost is None:
+            total.storage.write(total.layout, share if first else total.load() + share)
+            return
+        dropped = np.zeros_like(share)
+        if not first:
+            share, dropped = two_sum(total.load(), share)
+            share, dropped = two_sum(share, dropped + lost.load())
+        total.storage.write(total.layout, share)
+        lost.storage.write(lost.layout, dropped)
+
+
+class Passes:
+    """A block is the tiles that share their units; a fused plan has one tile in each."""
+
+    def __init__(
+        self,
+        work: Work,
+        plan: Plan,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Sequence[Tensor]],
+        sums: Mapping[str, Sum],
+        runtime: Runtime,
+    ) -> None:
+        self._work, self._plan, self._runtime = work, plan, runtime
+        self._inputs, self._outputs, self._sums = inputs, outputs, sums
+        far_output = runtime.in_memory and any(
+            tensor.layout.nbytes >= _FAR_OUTPUT_BYTES
+            and tensor.layout.dtype == work.outputs[name].dtype
+            for name, tensors in outputs.items()
+            for tensor in tensors
+        )
+        self._executor = runtime.executor(plan, far_output)
+        self._itemsize = inputs["x"].layout.dtype.itemsize
+        self._bytes_done = 0
+
+    def run(self) -> None:
+        work, plan = self._work, self._plan
+        whole = tuple((0, size) for size in work.domain)
+        block = tuple(
+            size if axis in work.reduced else plan.tile[axis]
+            for axis, size in enumerate(work.domain)
+        )
+        blocks = boxes(whole, block)
+        self._count_bytes()
+        with np.errstate(all="ignore"):
+            if plan.passes[0].merge is None:
+                tasks = (Task(box, ()) for box in blocks)
+                self._executor.run(self._sweep(work.fused), tasks, self._take)
+                return
+            # A few blocks at a time: enough tiles for every worker, and little state to hold.
+            wanted_tiles = _BLOCKS_PER_WORKER * self._executor.workers
+            count = -(-wanted_tiles // tile_count(block, plan.tile))
+            while batch := list(islice(blocks, count)):
+                known: dict[Box, tuple[State, ...]] = dict.fromkeys(batch, ())
+                for step in plan.passes:
+                    self._run_split(step, known)
+
+    def _run_split(self, step: Pass, known: dict[Box, tuple[State, ...]]) -> None:
+        tile = self._plan.tile
+        tasks = (Task(box, states) for block, states in known.items() for box in boxes(block, tile))
+        if step.merge is None or step.conclude is None:
+            self._executor.run(self._sweep(step), tasks, self._take)
+            return
+        folds = {block: _PairwiseFold(step.merge) for block in known}
+        owners = (block for block in known for _ in boxes(block, tile))
+
+        def take(result: Result) -> None:
+            self._take(result)
+            with np.errstate(all="ignore"):
+                folds[next(owners)].add(result.partial)
+
+        self._executor.run(self._sweep(step), tasks, take)
+        for block, fold in folds.items():
+            state, finished = step.conclude(fold.result())
+            known[block] += (state,)
+            for name, values in finished.items():
+                self._write(name, block, values)
+
+    def _sweep(self, step: Pass) -> Sweep:
+        return Sweep(self._work, step, self._inputs, self._outputs, frozenset(self._sums))
+
+    def _take(self, result: Result) -> None:
+        runtime, work = self._runtime, self._work
+        for name, share in result.shares.items():
+            box = operand_box(work.outputs[name].shape, result.box)
+            first = all(own[0] == part[0] for own, part in zip(box, result.box, strict=True))
+            with np.errstate(all="ignore"):
+                self._sums[name].add(box, share, first)
+        for phase, seconds in result.seconds.items():
+            runtime.seconds[phase] += seconds / self._executor.workers
+        if work.reduced:
+            runtime.kernels[result.kernel] += 1
+        runtime.warnings |= dict.fromkeys(result.warnings)
+        if runtime.progress:
+            self._bytes_done += prod(box_shape(result.box)) * self._itemsize
+            total = prod(work.domain) * self._itemsize * len(self._plan.passes)
+            runtime.progress(self._bytes_done, total)
+
+    def _write(self, name: str, block: Box, values: HostArray) -> None:
+        assert values.dtype == FLOAT64.carrier
+        for tensor in self._outputs.get(name, ()):
+            storage, layout = tensor.tile(operand_box(tensor.layout.shape, block))
+            rounded = np.empty(layout.shape, layout.dtype.carrier)
+            round_into(rounded, values.reshape(layout.shape))
+            storage.write(layout, rounded)
+
+    def _count_bytes(self) -> None:
+        counts = self._runtime.bytes
+        for step in self._plan.passes:
+            counts["read"] += sum(self._inputs[name].layout.nbytes for name in step.reads)
+        for tensors in self._outputs.values():
+            counts["write"] += sum(tensor.layout.nbytes for tensor in tensors)
+
+
+class _PairwiseFold:
+    """Merges states in a fixed binary tree, so that rounding grows only with its depth."""
+
+    def __init__(self, merge: Callable[[State, State], State]) -> None:
+        self._merge = merge
+        self._stack: list[tuple[int, State]] = []
+
+    def add(self, state: State) -> None:
+        depth = 0
+        while self._stack and self._stack[-1][0] == depth:
+            state = self._merge(self._stack.pop()[1], state)
+            depth += 1
+        self._stack.append((depth, state))
+
+    def result(self) -> State:
+        _, state = self._stack.pop()
+        while self._stack:
+            state = self._merge(self._stack.pop()[1], state)
+        return state

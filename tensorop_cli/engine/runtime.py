@@ -1,0 +1,60 @@
+"""What the pieces of work in one job share: device, budget, scratch space and measurements."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.layout import Layout, Shape
+from tensorop_cli.engine.backend import Backend
+from tensorop_cli.engine.executor import Executor, ThreadExecutor
+from tensorop_cli.engine.host import HostBackend
+from tensorop_cli.engine.plan import BUDGET_SHARES, Plan
+from tensorop_cli.engine.settings import Settings
+from tensorop_cli.store.memory import empty_tensor
+from tensorop_cli.store.scratch import Scratch
+from tensorop_cli.store.tensor import Tensor
+
+Progress = Callable[[int, int], None]
+"""Told the bytes done and the bytes in all, of the piece of work in hand."""
+
+
+def open_backend(settings: Settings) -> Backend:
+    return HostBackend(settings.kernel)
+
+
+class Runtime(ExitStack):
+    """With `in_memory`, tensors are held on the device. A dry run makes plans and nothing else."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        in_memory: bool = False,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        self.backend = open_backend(settings)
+        self.in_memory = in_memory
+        self.dry_run = dry_run
+        self.progress = progress
+        self.plans: list[Plan] = []
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        """By phase, as a mean over the workers."""
+        self.bytes: Counter[str] = Counter()
+        self.kernels: Counter[str] = Counter()
+        """How many tiles of arithmetic each kernel ran."""
+        self.warnings: dict[str, None] = {}
+        self._scratch = self.enter_context(Scratch(settings.memory // BUDGET_SHARES))
+
+    def scratch(self, dtype: DType, shape: Shape) -> Tensor:
+        if self.dry_run:
+            return empty_tensor(dtype, ()).view(Layout.dense(dtype, shape))
+        if self.in_memory:
+            return self.backend.empty(dtype, shape)
+        return self._scratch.tensor(dtype, shape)
+
+    def executor(self, plan: Plan, far_output: bool) -> Executor:
+        return ThreadExecutor(self.backend, plan.workers, far_output)

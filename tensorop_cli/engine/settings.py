@@ -1,0 +1,57 @@
+"""Where a job runs, and with how much of the machine."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.notation import parse_bytes
+from tensorop_cli.ops.params import Param, choice, integer, positive_integer
+
+DEFAULT_MEMORY = 256 << 20
+MIN_MEMORY = 1024
+MAX_THREADS = 1024
+
+
+def _read_memory(given: Any) -> int:
+    count = parse_bytes(given) if isinstance(given, str) else integer(given)
+    if count < MIN_MEMORY:
+        raise InputError(
+            f"{count} bytes is less than the least budget, {MIN_MEMORY}",
+            "Give a unit, as in 256MiB.",
+        )
+    return count
+
+
+def _read_threads(given: Any) -> int:
+    count = positive_integer(given)
+    if count > MAX_THREADS:
+        raise InputError(f"{count} is past the limit of {MAX_THREADS}")
+    return count
+
+
+BACKEND = choice("backend", ("numpy", "cupy"), "Where it runs.", "numpy")
+KERNEL = Param("kernel", str, "NAME", "auto, array, or one that tensorop backends lists.", "auto")
+THREADS = Param("threads", _read_threads, "INT", "Workers. Default: the cores allowed.")
+MEMORY = Param("memory", _read_memory, "SIZE", "The budget for buffers. Default: 256MiB.")
+SETTINGS = (BACKEND, KERNEL, THREADS, MEMORY)
+
+
+class Settings(NamedTuple):
+    backend: str
+    kernel: str
+    threads: int
+    memory: int
+
+    @classmethod
+    def read(cls, given: Mapping[str, object]) -> "Settings":
+        values = {param.name: param.value(given.get(param.name)) for param in SETTINGS}
+        values["threads"] = values["threads"] or allowed_cores()
+        values["memory"] = values["memory"] or DEFAULT_MEMORY
+        return cls(**values)
+
+
+def allowed_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""The compiled CPU kernels and their loader."""

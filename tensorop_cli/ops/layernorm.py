@@ -1,0 +1,34 @@
+"""`(x - mean) * rstd * weight + bias` over the last axes."""
+
+from tensorop_cli.ops.normalising import BIAS, DY, EPS, MEAN, RSTD, WEIGHT, backward, forward
+from tensorop_cli.ops.op import Call, Inference, Op
+from tensorop_cli.ops.trailing_axes import AXIS, NORMALIZED_SHAPE, trailing_geometry
+
+
+def _infer(call: Call) -> Inference:
+    return forward(call, trailing_geometry(call), call.params["eps"])
+
+
+def _infer_backward(call: Call) -> Inference:
+    return backward(call, trailing_geometry(call), call.params["eps"])
+
+
+LAYERNORM = Op(
+    name="layernorm",
+    summary="Normalise over the last axes, then scale and shift.",
+    example="x.npy --weight w.npy --bias b.npy -o y.npy",
+    inputs=(WEIGHT, BIAS),
+    params=(EPS, AXIS, NORMALIZED_SHAPE),
+    outputs=("y", "mean", "rstd"),
+    infer=_infer,
+)
+
+LAYERNORM_BACKWARD = Op(
+    name="layernorm-backward",
+    summary="The gradients of layernorm.",
+    example="x.npy --dy dy.npy --weight w.npy -o grads.h5",
+    inputs=(DY, WEIGHT, MEAN, RSTD),
+    params=LAYERNORM.params,
+    outputs=("dx", "dweight", "dbias"),
+    infer=_infer_backward,
+)

@@ -1,0 +1,1 @@
+"""How each kind of op becomes passes of kernels over tiles."""
