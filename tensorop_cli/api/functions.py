@@ -31,13 +31,17 @@ def function_for(op: Op) -> Callable[..., Any]:
         values = [arrays.get(output) for output in op.outputs]
         return values[0] if len(values) == 1 else result._make(values)
 
-    keyword_only = [Parameter(key, Parameter.KEYWORD_ONLY, default=d) for key, d in defaults.items()]
+    keyword_only = [
+        Parameter(key, Parameter.KEYWORD_ONLY, default=d) for key, d in defaults.items()
+    ]
     signature = Signature([Parameter("x", Parameter.POSITIONAL_OR_KEYWORD), *keyword_only])
     function.__signature__ = signature  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = name
     function.__module__ = "tensorop_cli"
     described = [f"{each.name}: {each.help}" for each in (*op.inputs, *params)]
-    function.__doc__ = "\n".join([op.summary, "", *described, "", f"Returns {', '.join(op.outputs)}."])
+    function.__doc__ = "\n".join(
+        [op.summary, "", *described, "", f"Returns {', '.join(op.outputs)}."]
+    )
     return function
 
 

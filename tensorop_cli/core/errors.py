@@ -29,3 +29,13 @@ class MachineError(TensorOpError):
     """The machine failed us: no GPU, a full disk, a lock, a lost cluster."""
 
     exit_code = 3
+
+
+def as_error(failure: TensorOpError | OSError | MemoryError) -> TensorOpError:
+    """What the system raised, as one of ours."""
+    if isinstance(failure, MemoryError):
+        return MachineError("out of memory", "Lower --memory, or leave out --repeat.")
+    if isinstance(failure, OSError):
+        place = f"{failure.filename}: " if failure.filename else ""
+        return MachineError(f"{place}{failure.strerror or failure}")
+    return failure

@@ -25,6 +25,9 @@ def execute(inferred: Inferred, progress: Progress | None) -> Outcome:
     ):
         warnings = transaction.check()
         outputs = _destinations(inferred, transaction)
+        for each in () if job.dry_run else inferred.inputs:
+            assert each.tensor is not None
+            each.tensor.storage.fetch()
         if job.repeat and not job.dry_run:
             from tensorop_cli.engine.repeat import time_chain
 
@@ -40,6 +43,7 @@ def execute(inferred: Inferred, progress: Progress | None) -> Outcome:
     phases = {"read": 0.0, "compute": 0.0, "write": 0.0} | runtime.seconds
     timing = {f"{phase}_s": seconds for phase, seconds in phases.items()} | timing
     timing |= {"read_bytes": runtime.bytes["read"], "write_bytes": runtime.bytes["write"]}
+    timing["compute_bytes"] = runtime.bytes["compute"]
     kernel, notices = kernel_used(runtime)
     plans = [_plan_record(plan) for plan in runtime.plans]
     return Outcome(kernel, plans, timing, [*notices, *warnings, *runtime.warnings])
@@ -47,7 +51,9 @@ def execute(inferred: Inferred, progress: Progress | None) -> Outcome:
 
 def links_of(inferred: Inferred) -> list[Link]:
     return [
-        Link(each.inference, {name: side.tensor for name, side in each.sides.items() if side.tensor})
+        Link(
+            each.inference, {name: side.tensor for name, side in each.sides.items() if side.tensor}
+        )
         for each in inferred.steps
     ]
 
@@ -81,7 +87,9 @@ def _transaction(inferred: Inferred) -> Transaction:
 def _destinations(inferred: Inferred, transaction: Transaction) -> dict[str, Destination]:
     def destination(name: str) -> Destination:
         def create(tile: Shape | None) -> list[Tensor]:
-            return [transaction.create(each, tile) for each in inferred.targets if each.name == name]
+            return [
+                transaction.create(each, tile) for each in inferred.targets if each.name == name
+            ]
 
         return Destination(layouts[name].dtype, layouts[name].shape, create)
 

@@ -140,7 +140,12 @@ class Passes:
     def _count_bytes(self) -> None:
         counts = self._runtime.bytes
         for step in self._plan.passes:
-            counts["read"] += sum(self._inputs[name].layout.nbytes for name in step.reads)
+            read = sum(self._inputs[name].layout.nbytes for name in step.reads)
+            counts["read"] += read
+            counts["compute"] += read
+        # The kernels fill an output whether or not it is then written.
+        for operand in self._work.outputs.values():
+            counts["compute"] += prod(operand.shape) * operand.dtype.itemsize
         for tensors in self._outputs.values():
             counts["write"] += sum(tensor.layout.nbytes for tensor in tensors)
 

@@ -123,7 +123,9 @@ class _Tiler:
         self.grain = [1] * len(self.domain)
         self.orders = {_c_order(self.domain)}
         itemsize = self.inputs["x"].layout.dtype.itemsize
-        self.wanted_run = (_MEMORY_RUN_BYTES if self.limits.in_memory else _FILE_RUN_BYTES) // itemsize
+        self.wanted_run = (
+            _MEMORY_RUN_BYTES if self.limits.in_memory else _FILE_RUN_BYTES
+        ) // itemsize
         for storage, layout in self.inputs.values():
             if layout.shape != self.domain:
                 continue

@@ -23,6 +23,12 @@ def error_record(command: str | None, error: TensorOpError) -> Record:
     return new_record(command, "error") | {"error": details, "warnings": []}
 
 
+def exit_code(record: Record) -> int:
+    if "error" in record:
+        return int(record["error"]["exit_code"])
+    return 1 if record["status"] == "mismatch" else 0
+
+
 def job_record(inferred: Inferred, outcome: Outcome | None, total_s: float) -> Record:
     job, steps = inferred.job, inferred.steps
     is_chain = job.command != steps[0].step.op.name

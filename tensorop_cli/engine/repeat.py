@@ -19,7 +19,11 @@ class Repeats(NamedTuple):
 
 
 def time_chain(
-    x: Tensor, links: Sequence[Link], outputs: Mapping[str, Destination], runs: int, runtime: Runtime
+    x: Tensor,
+    links: Sequence[Link],
+    outputs: Mapping[str, Destination],
+    runs: int,
+    runtime: Runtime,
 ) -> Repeats:
     """Hold everything on the device, warm up, time `runs` runs, then deliver the outputs."""
 
@@ -29,7 +33,9 @@ def time_chain(
         return own
 
     x = held(x)
-    links = [Link(each, {name: held(side) for name, side in sides.items()}) for each, sides in links]
+    links = [
+        Link(each, {name: held(side) for name, side in sides.items()}) for each, sides in links
+    ]
     results = {
         name: runtime.backend.empty(layout.dtype, layout.shape)
         for name, layout in dense_outputs(links[-1].inference).items()
@@ -51,6 +57,9 @@ def time_chain(
             copy(results[name], destination, writing)
         repeats = Repeats(runs, min(seconds[1:]), median(seconds[1:]), max(seconds[1:]))
     runtime.seconds.clear()
-    runtime.seconds.update(read=read_s, compute=repeats.median_s, write=sum(writing.seconds.values()))
+    runtime.seconds.update(
+        read=read_s, compute=repeats.median_s, write=sum(writing.seconds.values())
+    )
     runtime.bytes["read"], runtime.bytes["write"] = read_bytes, writing.bytes["write"]
+    runtime.bytes["compute"] = resident.bytes["compute"]
     return repeats

@@ -6,9 +6,8 @@ from contextlib import ExitStack
 
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.layout import Layout, Shape
-from tensorop_cli.engine.backend import Backend
+from tensorop_cli.engine.devices import open_backend
 from tensorop_cli.engine.executor import Executor, ThreadExecutor
-from tensorop_cli.engine.host import HostBackend
 from tensorop_cli.engine.plan import BUDGET_SHARES, Plan
 from tensorop_cli.engine.settings import Settings
 from tensorop_cli.store.memory import empty_tensor
@@ -17,10 +16,6 @@ from tensorop_cli.store.tensor import Tensor
 
 Progress = Callable[[int, int], None]
 """Told the bytes done and the bytes in all, of the piece of work in hand."""
-
-
-def open_backend(settings: Settings) -> Backend:
-    return HostBackend(settings.kernel)
 
 
 class Runtime(ExitStack):

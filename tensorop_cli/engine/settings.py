@@ -30,11 +30,22 @@ def _read_threads(given: Any) -> int:
     return count
 
 
+def _read_device(given: Any) -> int:
+    index = integer(given)
+    if index < 0:
+        raise InputError(f"{index} is below 0", "tensorop backends lists the GPUs.")
+    return index
+
+
 BACKEND = choice("backend", ("numpy", "cupy"), "Where it runs.", "numpy")
 KERNEL = Param("kernel", str, "NAME", "auto, array, or one that tensorop backends lists.", "auto")
 THREADS = Param("threads", _read_threads, "INT", "Workers. Default: the cores allowed.")
 MEMORY = Param("memory", _read_memory, "SIZE", "The budget for buffers. Default: 256MiB.")
-SETTINGS = (BACKEND, KERNEL, THREADS, MEMORY)
+DEVICE = Param(
+    "device", _read_device, "INT", "Which GPU, for the cupy backend. Default: the first."
+)
+SETTINGS = (BACKEND, DEVICE, KERNEL, THREADS, MEMORY)
+SCHEDULER = Param("scheduler", str, "ADDRESS", "Run on this Dask cluster; local starts one.")
 
 
 class Settings(NamedTuple):
@@ -42,10 +53,16 @@ class Settings(NamedTuple):
     kernel: str
     threads: int
     memory: int
+    device: int | None = None
+    scheduler: str | None = None
 
     @classmethod
     def read(cls, given: Mapping[str, object]) -> "Settings":
-        values = {param.name: param.value(given.get(param.name)) for param in SETTINGS}
+        values = {
+            param.name: param.value(given.get(param.name)) for param in (*SETTINGS, SCHEDULER)
+        }
+        if values["device"] is not None and values["backend"] != "cupy":
+            raise InputError("--device picks a GPU", "Add --backend cupy.")
         values["threads"] = values["threads"] or allowed_cores()
         values["memory"] = values["memory"] or DEFAULT_MEMORY
         return cls(**values)

@@ -127,7 +127,9 @@ class Worker:
         values = values.reshape(layout.shape)
         if layout.dtype != dtype:
             own = self._own_memory(targets, layout.dtype)
-            rounded = lane.buffer(f"{name} rounded", layout.shape, layout.dtype) if own is None else own
+            rounded = (
+                lane.buffer(f"{name} rounded", layout.shape, layout.dtype) if own is None else own
+            )
             with lane.computing():
                 lane.kernels.convert(values, dtype, rounded, layout.dtype)
             if own is not None:

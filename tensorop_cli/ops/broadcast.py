@@ -49,7 +49,9 @@ def _without_minus_ones(call: Call, target: PartialShape, notes: list[str]) -> P
     return tuple(sizes)
 
 
-def _widened(call: Call, shape: PartialShape, target: PartialShape, notes: list[str]) -> PartialShape:
+def _widened(
+    call: Call, shape: PartialShape, target: PartialShape, notes: list[str]
+) -> PartialShape:
     """The target, stretched to x where broadcasting goes both ways."""
     if not call.like.two_way_broadcast:
         return target
@@ -100,4 +102,5 @@ BROADCAST = Op(
     params=(TO,),
     outputs=("y",),
     infer=_infer,
+    layout_only=True,
 )

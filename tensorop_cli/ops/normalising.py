@@ -44,9 +44,7 @@ class Geometry(NamedTuple):
 
 def forward(call: Call, geometry: Geometry, eps: float, centred: bool = True) -> Inference:
     if centred and call.like.affine_together and len(affine_inputs(call)) == 1:
-        raise InputError(
-            call.like.note("weight and bias come together"), "Give both, or neither."
-        )
+        raise InputError(call.like.note("weight and bias come together"), "Give both, or neither.")
     dtype = call.result_dtype()
     statistics_dtype = geometry.statistics_dtype or (FLOAT64 if dtype == FLOAT64 else FLOAT32)
     outputs = {"y": dense_layout(dtype, geometry.shape)}

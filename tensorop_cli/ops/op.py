@@ -63,6 +63,8 @@ class Op(NamedTuple):
     params: tuple[Param, ...]
     outputs: tuple[str, ...]
     infer: Callable[[Call], Inference]
+    layout_only: bool = False
+    """It moves values and computes none."""
 
 
 def as_float(dtype: DType) -> DType:

@@ -40,4 +40,5 @@ PERMUTE = Op(
     params=(Param("dims", integers, "AXES", "For each new axis, the axis of x that it is."),),
     outputs=("y",),
     infer=_infer,
+    layout_only=True,
 )

@@ -80,7 +80,9 @@ def _completed(shape: PartialShape | None, target: PartialShape) -> PartialShape
         f"{'' if have_all else 'a multiple of '}{have:,} elements"
     )
     if want_all and (have != want if have_all else want % have):
-        raise InputError(f"{counts}, and the target {want:,}", "Use -1 for one size to work it out.")
+        raise InputError(
+            f"{counts}, and the target {want:,}", "Use -1 for one size to work it out."
+        )
     if want_all or not have_all:
         return sizes
     if have % want:
@@ -102,4 +104,5 @@ RESHAPE = Op(
     ),
     outputs=("y",),
     infer=_infer,
+    layout_only=True,
 )

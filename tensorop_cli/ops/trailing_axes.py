@@ -13,7 +13,10 @@ from tensorop_cli.ops.params import Param, integer, integers
 
 AXIS = Param("axis", integer, "INT", "Normalise over the axes from this one on. Default: -1.")
 NORMALIZED_SHAPE = Param(
-    "normalized_shape", integers, "SHAPE", "The trailing sizes to normalise over, in place of --axis."
+    "normalized_shape",
+    integers,
+    "SHAPE",
+    "The trailing sizes to normalise over, in place of --axis.",
 )
 
 

@@ -107,7 +107,9 @@ class Forward(_Normalisation):
             self._per_channel(arrays, "bias"),
             known[0] if known else None,
             self._five_axes(arrays["y"]),
-            Statistics(mean, None, spread) if self.rstd_holds_variance else Statistics(mean, spread),
+            Statistics(mean, None, spread)
+            if self.rstd_holds_variance
+            else Statistics(mean, spread),
         )
 
     def _conclude(self, moments: Moments) -> tuple[Frame, Arrays]:

@@ -10,6 +10,7 @@ from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import format_list
 
 STDOUT = "-"
+COMPRESSIONS = ("gzip", "lzf", "zstd")
 
 _FORMATS = {
     ".npy": "NPY",

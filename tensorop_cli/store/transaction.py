@@ -13,10 +13,8 @@ from tensorop_cli.store.flat import write_error
 from tensorop_cli.store.formats.single import SingleOutput, StreamOutput
 from tensorop_cli.store.output import Options, Output
 from tensorop_cli.store.staging import Stagings
-from tensorop_cli.store.targets import Target, is_stream
+from tensorop_cli.store.targets import COMPRESSIONS, Target, is_stream
 from tensorop_cli.store.tensor import Tensor
-
-COMPRESSIONS = ("gzip", "lzf", "zstd")
 
 
 class Transaction(ExitStack):

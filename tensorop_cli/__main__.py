@@ -1,0 +1,3 @@
+from tensorop_cli.cli.main import main
+
+main()

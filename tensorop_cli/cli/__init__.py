@@ -1,0 +1,1 @@
+"""The commands and their reports: the only code that prints."""

@@ -1,0 +1,114 @@
+"""What a command is: flags to parse, a run that gives a record, and a report of that record."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from typer import TyperException
+from typer.core import TyperArgument, TyperCommand, TyperOption
+
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.engine.record import Record
+from tensorop_cli.ops.params import Param
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+Given = dict[str, Any]
+"""Flags and arguments by name, as text. A flag that was left out is None."""
+
+Progress = Callable[[int, int], None]
+Report = Iterable["RenderableType"]
+
+# Standard input with a dtype, key or slice looks like a flag. No real argument holds a NUL.
+_STDIN_REFERENCES = ("-@", "-[", "-:")
+_NOT_A_FLAG = "\0"
+
+
+class Command(NamedTuple):
+    """Its module imports NumPy and Rich late, since help and start-up load it too."""
+
+    parser: TyperCommand
+    run: Callable[[Given, Progress | None], Record]
+    report: Callable[[Record], Report]
+
+
+def make_parser(
+    name: str,
+    summary: str,
+    example: str,
+    params: Sequence[TyperArgument | TyperOption],
+    panel: str = "Tools",
+) -> TyperCommand:
+    return TyperCommand(
+        name,
+        params=list(params),
+        help=summary,
+        epilog=f"Example: tensorop {name} {example}",
+        rich_help_panel=panel,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def parse(parser: TyperCommand, words: Sequence[str]) -> Given:
+    hidden = [_NOT_A_FLAG + w if w.startswith(_STDIN_REFERENCES) else w for w in words]
+    try:
+        given = parser.make_context(f"tensorop {parser.name}", hidden).params
+    except TyperException as error:
+        raise usage_error(error, f"tensorop {parser.name}") from None
+    return {name: _revealed(value) for name, value in given.items()}
+
+
+def usage_error(error: TyperException, command: str) -> InputError:
+    message = error.format_message().replace(_NOT_A_FLAG, "")
+    return InputError(message[:1].lower() + message[1:], f"See {command} --help.")
+
+
+def argument(name: str, metavar: str, help: str, many: bool = False) -> TyperArgument:
+    return TyperArgument(
+        param_decls=[name], metavar=metavar, help=help, required=True, nargs=-1 if many else 1
+    )
+
+
+def flag(
+    spelling: str, metavar: str, help: str, panel: str | None = None, many: bool = False
+) -> TyperOption:
+    """`spelling` is as in `-o --output`."""
+    return TyperOption(
+        param_decls=spelling.split(),
+        metavar=metavar,
+        help=help,
+        multiple=many,
+        rich_help_panel=panel,
+    )
+
+
+def switch(spelling: str, help: str, panel: str | None = None) -> TyperOption:
+    return TyperOption(param_decls=spelling.split(), is_flag=True, help=help, rich_help_panel=panel)
+
+
+def option(param: Param, panel: str | None = None) -> TyperOption:
+    """The flag of a declared parameter. `param.value` reads its text."""
+    if not param.metavar:
+        return switch(f"{param.flag}/--no-{param.flag[2:]}", param.help, panel)
+    default = "" if param.default is None else f" Default: {param.default}."
+    choices = f" {' | '.join(param.choices)}." if param.choices else ""
+    return TyperOption(
+        param_decls=[param.flag],
+        metavar="NAME" if param.choices else param.metavar,
+        help=param.help + choices + default,
+        autocompletion=(lambda *_: list(param.choices)) if param.choices else None,
+        rich_help_panel=panel,
+    )
+
+
+def report_switches(panel: str | None = None) -> list[TyperOption]:
+    return [
+        switch("--json", "Print one JSON record in place of the report.", panel),
+        switch("-q --quiet", "Print no report.", panel),
+    ]
+
+
+def _revealed(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_revealed, value))
+    return value.removeprefix(_NOT_A_FLAG) if isinstance(value, str) else value

@@ -1,0 +1,82 @@
+"""The entry point: parse, run, print, and choose the exit code."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from typer import Exit
+
+from tensorop_cli.cli.command import parse
+from tensorop_cli.cli.commands import NAMES, load_command
+from tensorop_cli.cli.terminal import print_json, print_message, print_report, progress_bar
+from tensorop_cli.core.errors import MachineError, TensorOpError, as_error
+from tensorop_cli.engine.record import error_record, exit_code
+
+INTERRUPTED = 130
+READER_GONE = 128 + signal.SIGPIPE
+
+_STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # One that is ignored, as under nohup, stays so.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print_message("error", "interrupted")
+        code = INTERRUPTED
+    except OSError as error:
+        # What standard output would not take must not be tried again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = READER_GONE
+        if not isinstance(error, BrokenPipeError):
+            print_message("error", f"cannot print the report: {error.strerror}")
+            code = MachineError.exit_code
+    except Exception:
+        # Python's own code for a crash is 1, which would read as a mismatch.
+        sys.excepthook(*sys.exc_info())
+        code = MachineError.exit_code
+    sys.exit(code)
+
+
+def run(argv: Sequence[str]) -> int:
+    """Runs one command line in this process, and returns its exit code."""
+    name = argv[0] if argv and argv[0] in NAMES else None
+    given = {"json": "--json" in argv}
+    try:
+        if name is None:
+            from tensorop_cli.cli.top_level import run_top_level
+
+            return run_top_level(argv)
+        command = load_command(name)
+        given = parse(command.parser, argv[1:])
+        with progress_bar(name, hidden=bool(given.get("quiet"))) as progress:
+            record = command.run(given, progress)
+    except Exit as finished:
+        return finished.exit_code
+    except BrokenPipeError:
+        raise
+    except (TensorOpError, OSError, MemoryError) as failure:
+        error = as_error(failure)
+        print_message("error", error.message, error.hint)
+        record = error_record(name, error)
+
+    for warning in record.get("warnings", ()):
+        print_message("warning", warning)
+    stream = sys.stderr if _writes_to_standard_output(given.get("output")) else sys.stdout
+    if given.get("json"):
+        print_json(record, stream)
+    elif "error" not in record and not given.get("quiet"):
+        print_report(command.report(record), stream)
+    return exit_code(record)
+
+
+def _writes_to_standard_output(outputs: object) -> bool:
+    specs = outputs if isinstance(outputs, tuple) else ()
+    return any(spec.rpartition("=")[2] in _STANDARD_OUTPUT for spec in specs)

@@ -1,0 +1,151 @@
+"""The command of each op, made from its declaration, and `chain`."""
+
+import shlex
+from functools import cache
+
+from typer.core import TyperCommand, TyperOption
+
+from tensorop_cli.cli.check import check_flags, review_of
+from tensorop_cli.cli.command import (
+    Command,
+    Given,
+    Progress,
+    Report,
+    argument,
+    flag,
+    make_parser,
+    option,
+    parse,
+    report_switches,
+    switch,
+)
+from tensorop_cli.core.errors import InputError, TensorOpError
+from tensorop_cli.core.text import format_list
+from tensorop_cli.engine.job import Job
+from tensorop_cli.engine.record import Record
+from tensorop_cli.engine.runner import run_job
+from tensorop_cli.engine.settings import SCHEDULER, SETTINGS, Settings
+from tensorop_cli.ops import OPS
+from tensorop_cli.ops.op import Op
+from tensorop_cli.ops.params import Param, choice, flag_of, positive_integer
+from tensorop_cli.ops.step import LIKE, OUT_DTYPE, Step
+from tensorop_cli.store.targets import COMPRESSIONS
+
+_X_HELP = "A tensor (x.npy, acts.h5:block3/x, dump.bin@f16:32,768, -) or a layout ('f32[8,768]')."
+_COMPRESS = choice("compress", COMPRESSIONS, "Compress the outputs.")
+_REPEAT = Param(
+    "repeat", positive_integer, "INT", "Hold the data in memory and time this many runs."
+)
+
+
+def op_command(op: Op) -> Command:
+    params = [argument("x", "X", _X_HELP), *_step_flags(op), *_job_flags(format_list(op.outputs))]
+    parser = make_parser(op.name, op.summary, op.example, params, "Ops")
+    return Command(parser, lambda given, progress: _run(op.name, given, progress), _report)
+
+
+def job_of(command: str, given: Given) -> Job:
+    """`command` is an op or `chain`."""
+    if command in OPS:
+        steps = [Step.read(OPS[command], given)]
+    else:
+        steps = _chain_steps(given)
+    return Job(
+        command,
+        given["x"],
+        tuple(steps),
+        Settings.read(given),
+        outputs=tuple(given["output"] or ()),
+        force=bool(given["force"]),
+        in_place=bool(given["in_place"]),
+        compress=_COMPRESS.value(given["compress"]),
+        dry_run=bool(given["dry_run"]),
+        repeat=_REPEAT.value(given["repeat"]),
+    )
+
+
+def _run(command: str, given: Given, progress: Progress | None) -> Record:
+    return run_job(job_of(command, given), progress, review_of(given, progress))
+
+
+def _report(record: Record) -> Report:
+    from tensorop_cli.cli.job_report import job_report
+
+    return job_report(record)
+
+
+def _step_flags(op: Op) -> list[TyperOption]:
+    sides = [flag(flag_of(side.name), "REF", side.help) for side in op.inputs]
+    return [*sides, *map(option, (*op.params, LIKE, OUT_DTYPE))]
+
+
+def _job_flags(outputs: str) -> list[TyperOption]:
+    where = (
+        f"Where to write {outputs}. y.npy or out.h5:ln/y takes the main output, out.h5 or "
+        "out.h5:ln/ takes all, and NAME=REF that one. Repeatable."
+    )
+    return [
+        flag("-o --output", "REF", where, "Output", many=True),
+        switch("-f --force", "Replace a tensor that exists.", "Output"),
+        switch("--in-place", "Change an HDF5 file directly: quicker, but not safe.", "Output"),
+        option(_COMPRESS, "Output"),
+        *report_switches("Output"),
+        *check_flags(),
+        switch("--dry-run", "Read headers only; show the layouts and the plan.", "Running"),
+        *(option(param, "Running") for param in (_REPEAT, *SETTINGS, SCHEDULER)),
+    ]
+
+
+def _chain_steps(given: Given) -> list[Step]:
+    """The chain's --like serves every step that has none; its --out-dtype serves the last."""
+    steps = []
+    for number, text in enumerate(given["steps"], 1):
+        try:
+            op, own = _parse_step(text)
+            own["like"] = own["like"] or given["like"]
+            if number == len(given["steps"]) and given["out_dtype"]:
+                if own["out_dtype"]:
+                    raise InputError("it has an --out-dtype, and so has the chain", "Keep one.")
+                own["out_dtype"] = given["out_dtype"]
+            steps.append(Step.read(op, own))
+        except TensorOpError as error:
+            raise type(error)(f"step {number} ({text}): {error.message}", error.hint) from None
+    return steps
+
+
+def _parse_step(text: str) -> tuple[Op, Given]:
+    try:
+        name, *words = shlex.split(text) or [""]
+    except ValueError as error:
+        raise InputError(str(error).lower(), "Pair its quotes.") from None
+    if name not in OPS:
+        raise InputError(f"{name!r} is not an op", f"Start a step with {format_list(OPS, 'or')}.")
+    try:
+        return OPS[name], parse(_step_parser(name), words)
+    except InputError as error:
+        hint = "A step takes its op's own flags. Flags such as -o go after the last step."
+        raise InputError(error.message, hint) from None
+
+
+@cache
+def _step_parser(name: str) -> TyperCommand:
+    return TyperCommand(name, params=[*_step_flags(OPS[name])], add_help_option=False)
+
+
+CHAIN = Command(
+    make_parser(
+        "chain",
+        "Run ops one after another, and show the layout after each.",
+        "x.npy 'permute --dims 1,0' 'norm --p 1' -o y.npy",
+        [
+            argument("x", "X", _X_HELP),
+            argument("steps", "STEP...", "An op with its flags, in quotes.", many=True),
+            option(LIKE),
+            option(OUT_DTYPE),
+            *_job_flags("the last step's outputs"),
+        ],
+        "Ops",
+    ),
+    lambda given, progress: _run("chain", given, progress),
+    _report,
+)

@@ -1,0 +1,86 @@
+"""Printing: reports, records, messages and the progress bar."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING, TextIO
+
+from tensorop_cli.cli.command import Progress, Report
+from tensorop_cli.engine.record import Record, strict
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# Control codes, bytes of a name that are not UTF-8, and marks that reorder text.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+_WIDTH_OFF_A_TERMINAL = 10_000
+_SECONDS_BEFORE_A_BAR = 0.4
+
+
+def printable(text: str) -> str:
+    """A name from a user or a file, with whatever would steer the terminal spelt out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def print_json(record: Record, stream: TextIO) -> None:
+    import json
+
+    print(json.dumps(strict(record), allow_nan=False), file=stream, flush=True)
+
+
+def print_message(label: str, message: str, hint: str | None = None) -> None:
+    lines = f"{label}: {message}".split("\n") + (hint.split("\n") if hint else [])
+    print("\n".join(map(printable, lines)), file=sys.stderr)
+
+
+def print_report(report: Report, stream: TextIO) -> None:
+    """A plain string is printed as it is, without Rich's cost: pass names through `printable`."""
+    console = None
+    for part in report:
+        if not isinstance(part, str):
+            console = console or console_for(stream)
+            with console.capture() as capture:
+                console.print(part)
+            part = "\n".join(line.rstrip() for line in capture.get().splitlines())
+        encoding = stream.encoding or "utf-8"
+        stream.write(part.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+def console_for(stream: TextIO) -> "Console":
+    """Off a terminal, lines are never wrapped, so that grep finds them whole."""
+    from rich.console import Console
+
+    width = None if stream.isatty() else _WIDTH_OFF_A_TERMINAL
+    return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def progress_bar(title: str, hidden: bool = False) -> Iterator[Progress | None]:
+    """The bar appears only once the work has proved long, and goes when it ends."""
+    if hidden or not sys.stderr.isatty() or os.environ.get("NO_COLOR"):
+        yield None
+        return
+    due = monotonic() + _SECONDS_BEFORE_A_BAR
+    show: Progress | None = None
+
+    def progress(done: int, total: int) -> None:
+        nonlocal show
+        if show is None and monotonic() >= due:
+            show = _start_bar(title, stack)
+        if show is not None:
+            show(done, total)
+
+    with ExitStack() as stack:
+        yield progress
+
+
+def _start_bar(title: str, stack: ExitStack) -> Progress:
+    from rich.progress import Progress as Bar
+
+    # Standard output may carry a tensor, so Rich must leave it alone.
+    bar = Bar(console=console_for(sys.stderr), transient=True, redirect_stdout=False)
+    task = stack.enter_context(bar).add_task(title)
+    return lambda done, total: bar.update(task, completed=done, total=total)

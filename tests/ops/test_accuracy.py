@@ -1,0 +1,67 @@
+"""The accuracy promise, on every kernel that this CPU can run."""
+
+import h5py
+import numpy as np
+import oracle
+import pytest
+from accuracy_cases import CASES
+from op_support import KERNELS, call, recorded, run_to_arrays, save
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def tiny_budget(case):
+    """The least memory allowed, or enough to keep a larger case to some dozens of tiles."""
+    return max(1024, 8 * case.size)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+def test_promise_holds_whole_and_in_tiny_tiles(case):
+    x, keywords = case.arguments()
+    expected = oracle.expect(case.op, x, **keywords)
+    faults = []
+    for kernel in KERNELS:
+        for budget in ({}, {"memory": tiny_budget(case), "threads": 1}):
+            result = call(case.op, x, **keywords, kernel=kernel, **budget)
+            try:
+                oracle.assert_outputs(result, expected)
+            except AssertionError as fault:
+                faults.append(f"{kernel} {budget}: {fault}")
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    "case", recorded("hard_inputs.json"), ids=lambda case: f"{case['op']}-{case['kind']}"
+)
+def test_hard_inputs_from_file_to_file(cli, case, kernel):
+    x = np.array(case["x"], case["dtype"])
+    record, outputs = run_to_arrays(
+        cli, case["op"], save("x", x), *case["args"], "--kernel", kernel
+    )
+    y = np.array(case["y"], oracle.WIDE)
+    oracle.assert_accurate(outputs["y"], oracle.Expected(y, x.dtype, oracle.root_mean_square(y)))
+    assert record["kernel"] == kernel
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(("out_dtype", "step"), [("float16", 2.0**-10), ("bfloat16", 2.0**-7)])
+def test_out_dtype_rounds_once(kernel, out_dtype, step):
+    # Just off a tie: by way of float32 these would land on it, and go to the even side.
+    near_ties = np.tile([1 + step / 2 + 2.0**-40, 1 + 3 * step / 2 - 2.0**-40], 20)
+    flags = {"kernel": kernel, "out_dtype": out_dtype}
+    lengths = call("norm", near_ties[:, None], p=1, **flags)
+    biases = call("layernorm", np.zeros((2, 40)), bias=near_ties, **flags).y
+    for y in (lengths, biases):
+        assert y.dtype == out_dtype
+        assert (y.astype(np.float64) == 1 + step).all()
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("block", ["block0", "block3"])
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+def test_real_activations(request, kernel, block, dtype):
+    with h5py.File(request.config.rootpath / "samples/distilgpt2.h5") as file:
+        keywords = {name: values[()].astype(dtype) for name, values in file[block].items()}
+    x = keywords.pop("x")
+    oracle.check("layernorm", x, keywords, call("layernorm", x, **keywords, kernel=kernel))
