@@ -32,6 +32,7 @@ class Input(NamedTuple):
     warnings: tuple[str, ...]
     path: str | None
     entry: Entry | None = None
+    format: str | None = None
 
 
 class Listing(NamedTuple):
@@ -90,7 +91,7 @@ class Reader(ExitStack):
         entries = list(container.entries(group))
         if entries or not group:
             return Listing(path, container, group, entries)
-        if not re.search(r"[*?]", key):
+        if not re.search(r"[*?\[]", key):
             return None
         from fnmatch import translate
 
@@ -98,9 +99,10 @@ class Reader(ExitStack):
         matches = re.compile(f"{translate(pattern)}|{translate(pattern + '/*')}").match
         under = _as_group(re.split(r"[*?\[]", pattern)[0].rpartition("/")[0])
         entries = [entry for entry in container.entries(under) if matches(entry.key)]
-        if not entries:
+        if not entries and re.search(r"[*?]", key):
             raise _no_such_key(f"no key in {path} fits {key!r}", key, container)
-        return Listing(path, container, "", entries)
+        # Brackets that fit nothing are more likely a slice.
+        return Listing(path, container, "", entries) if entries else None
 
     def _container(self, path: str, suffix: Suffix = Suffix()) -> Container:  # noqa: B008
         status = None if path == STDIN else os.stat(path)
@@ -234,7 +236,8 @@ def _open_entry(ref: str, path: str, container: Container, entry: Entry, suffix:
     storage = container.storage(entry, layout)
     warnings = tuple(f"{name} {warning}" for warning in entry.warnings)
     file = None if path == STDIN else path
-    return Input(ref, layout, Tensor(storage, layout), bool(suffix.indices), warnings, file, entry)
+    tensor, is_view = Tensor(storage, layout), bool(suffix.indices)
+    return Input(ref, layout, tensor, is_view, warnings, file, entry, container.format)
 
 
 def _typed_layout(name: str, entry: Entry, suffix: Suffix) -> Layout:
