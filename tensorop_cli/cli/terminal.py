@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 # Control codes, bytes of a name that are not UTF-8, and marks that reorder text.
-_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+_UNPRINTABLE = re.compile(
+    "[\0-\x1f\x7f-\x9f\ud800-\udfff\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]"
+)
 _WIDTH_OFF_A_TERMINAL = 10_000
 _SECONDS_BEFORE_A_BAR = 0.4
 
@@ -32,8 +34,31 @@ def print_json(record: Record, stream: TextIO) -> None:
 
 
 def print_message(label: str, message: str, hint: str | None = None) -> None:
-    lines = f"{label}: {message}".split("\n") + (hint.split("\n") if hint else [])
-    print("\n".join(map(printable, lines)), file=sys.stderr)
+    """Only an indented line may follow the first: any other line break is part of a name."""
+    width = os.get_terminal_size(sys.stderr.fileno()).columns if sys.stderr.isatty() else 0
+    lines = []
+    for text in filter(None, (f"{label}: {message}", hint)):
+        first, *indented = map(printable, re.split(r"\n(?=  )", text))
+        lines += [wrapped(first, width, later="  ") if width else first, *indented]
+    print(bold(label, sys.stderr) + "\n".join(lines).removeprefix(label), file=sys.stderr)
+
+
+def wrapped(text: str, width: int, first: str = "", later: str = "") -> str:
+    """Broken only at spaces, so that flags and paths stay whole."""
+    import textwrap
+
+    return textwrap.fill(
+        text,
+        width,
+        initial_indent=first,
+        subsequent_indent=later,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def bold(text: str, stream: TextIO) -> str:
+    return f"\x1b[1m{text}\x1b[0m" if _takes_styles(stream) else text
 
 
 def print_report(report: Report, stream: TextIO) -> None:
@@ -53,14 +78,20 @@ def console_for(stream: TextIO) -> "Console":
     """Off a terminal, lines are never wrapped, so that grep finds them whole."""
     from rich.console import Console
 
-    width = None if stream.isatty() else _WIDTH_OFF_A_TERMINAL
-    return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+    return Console(
+        file=stream,
+        width=None if stream.isatty() else _WIDTH_OFF_A_TERMINAL,
+        color_system="auto" if _takes_styles(stream) else None,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
 
 
 @contextmanager
 def progress_bar(title: str, hidden: bool = False) -> Iterator[Progress | None]:
     """The bar appears only once the work has proved long, and goes when it ends."""
-    if hidden or not sys.stderr.isatty() or os.environ.get("NO_COLOR"):
+    if hidden or not _takes_styles(sys.stderr):
         yield None
         return
     due = monotonic() + _SECONDS_BEFORE_A_BAR
@@ -75,6 +106,10 @@ def progress_bar(title: str, hidden: bool = False) -> Iterator[Progress | None]:
 
     with ExitStack() as stack:
         yield progress
+
+
+def _takes_styles(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def _start_bar(title: str, stack: ExitStack) -> Progress:

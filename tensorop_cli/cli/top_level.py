@@ -1,6 +1,7 @@
 """`tensorop` with no command: help, the version, shell completion and misspelt commands."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from typer import Exit, TyperException
 from typer.core import TyperGroup, TyperOption
@@ -8,20 +9,37 @@ from typer.main import get_install_completion_arguments
 
 from tensorop_cli.cli.command import usage_error
 from tensorop_cli.cli.commands import NAMES, load_command
+from tensorop_cli.cli.help import help_text
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.version import VERSION
+
+_REFERENCES = [
+    ("x.npy", "A file's one tensor; - is NPY on standard input or output."),
+    ("acts.h5:block3/x", "A key in HDF5, NPZ, safetensors or Zarr."),
+    ("x.npy@bf16", "The stored bytes are this dtype."),
+    ("dump.bin@f16:32,768", "Raw little-endian values of this dtype and shape."),
+    ("'acts.h5:x[0,:,::2]'", "A NumPy slice."),
+    ("'f32[8,?,768]'", "A layout with no data; ? is an unknown size."),
+    ("'f32[3,2]:(1,3)+6'", "The same with strides and an offset, in elements."),
+]
+
+
+class _Group(TyperGroup):
+    def get_help(self, ctx: Any) -> str:
+        return help_text(self, {"Naming a tensor": _REFERENCES})
 
 
 def run_top_level(argv: Sequence[str]) -> int:
     version = TyperOption(
         param_decls=["--version"], is_flag=True, callback=_print_version, help="Show the version."
     )
-    group = TyperGroup(
+    group = _Group(
         name="tensorop",
         commands=[load_command(name).parser for name in NAMES],
         params=[version, *get_install_completion_arguments()],
-        help="Exact normalisations, p-norms and layout ops on tensor files.",
-        epilog="Example: tensorop layernorm x.npy --weight w.npy --bias b.npy -o y.npy",
+        help="Exact normalisations, p-norms and layout ops on tensor files.\n"
+        "tensorop COMMAND --help shows a command's flags.",
+        epilog="tensorop layernorm x.npy --weight w.npy --bias b.npy -o y.npy",
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     try:
