@@ -32,6 +32,13 @@ class Command(NamedTuple):
     report: Callable[[Record], Report]
 
 
+class _Parser(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        from tensorop_cli.cli.help import help_text
+
+        return help_text(self)
+
+
 def make_parser(
     name: str,
     summary: str,
@@ -39,11 +46,11 @@ def make_parser(
     params: Sequence[TyperArgument | TyperOption],
     panel: str = "Tools",
 ) -> TyperCommand:
-    return TyperCommand(
+    return _Parser(
         name,
         params=list(params),
         help=summary,
-        epilog=f"Example: tensorop {name} {example}",
+        epilog=f"tensorop {name} {example}",
         rich_help_panel=panel,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
@@ -91,11 +98,10 @@ def option(param: Param, panel: str | None = None) -> TyperOption:
     if not param.metavar:
         return switch(f"{param.flag}/--no-{param.flag[2:]}", param.help, panel)
     default = "" if param.default is None else f" Default: {param.default}."
-    choices = f" {' | '.join(param.choices)}." if param.choices else ""
     return TyperOption(
         param_decls=[param.flag],
-        metavar="NAME" if param.choices else param.metavar,
-        help=param.help + choices + default,
+        metavar=param.metavar,
+        help=param.help + default,
         autocompletion=(lambda *_: list(param.choices)) if param.choices else None,
         rich_help_panel=panel,
     )

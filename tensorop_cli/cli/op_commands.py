@@ -31,7 +31,14 @@ from tensorop_cli.ops.params import Param, choice, flag_of, positive_integer
 from tensorop_cli.ops.step import LIKE, OUT_DTYPE, Step
 from tensorop_cli.store.targets import COMPRESSIONS
 
-_X_HELP = "A tensor (x.npy, acts.h5:block3/x, dump.bin@f16:32,768, -) or a layout ('f32[8,768]')."
+_X_HELP = (
+    "A tensor (x.npy, acts.h5:block3/x, -) or a layout with no data ('f32[8,768]'). "
+    "tensorop --help lists every form."
+)
+_IN_PLACE_HELP = (
+    "Change an HDF5 file directly, with no copy. "
+    "If the run is killed, everything in the file may be lost."
+)
 _COMPRESS = choice("compress", COMPRESSIONS, "Compress the outputs.")
 _REPEAT = Param(
     "repeat", positive_integer, "INT", "Hold the data in memory and time this many runs."
@@ -75,19 +82,22 @@ def _report(record: Record) -> Report:
 
 
 def _step_flags(op: Op) -> list[TyperOption]:
-    sides = [flag(flag_of(side.name), "REF", side.help) for side in op.inputs]
+    sides = [
+        flag(flag_of(side.name), "REF", side.help + " Required." * side.required)
+        for side in op.inputs
+    ]
     return [*sides, *map(option, (*op.params, LIKE, OUT_DTYPE))]
 
 
 def _job_flags(outputs: str) -> list[TyperOption]:
     where = (
-        f"Where to write {outputs}. y.npy or out.h5:ln/y takes the main output, out.h5 or "
-        "out.h5:ln/ takes all, and NAME=REF that one. Repeatable."
+        f"Where to write {outputs}. y.npy or out.h5:ln/y takes the main output; out.h5 or "
+        "out.h5:ln/ takes all; NAME=REF takes that one. Repeatable. Without it, nothing is written."
     )
     return [
-        flag("-o --output", "REF", where, "Output", many=True),
+        flag("-o --output", "[NAME=]REF", where, "Output", many=True),
         switch("-f --force", "Replace a tensor that exists.", "Output"),
-        switch("--in-place", "Change an HDF5 file directly: quicker, but not safe.", "Output"),
+        switch("--in-place", _IN_PLACE_HELP, "Output"),
         option(_COMPRESS, "Output"),
         *report_switches("Output"),
         *check_flags(),
