@@ -45,8 +45,12 @@ DTYPES = {
 _SPELLINGS = {
     **DTYPES,
     **{dtype.short: dtype for dtype in DTYPES.values()},
-    **{"fp16": FLOAT16, "half": FLOAT16, "fp32": FLOAT32, "single": FLOAT32},  # noqa: PIE800
-    **{"fp64": FLOAT64, "double": FLOAT64},  # noqa: PIE800
+    "fp16": FLOAT16,
+    "half": FLOAT16,
+    "fp32": FLOAT32,
+    "single": FLOAT32,
+    "fp64": FLOAT64,
+    "double": FLOAT64,
 }
 _LIBRARY_PREFIXES = ("torch.", "numpy.", "np.")
 

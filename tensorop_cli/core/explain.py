@@ -23,11 +23,7 @@ def overlapping_axes(layout: Layout) -> list[int] | None:
 
     None where only a search through a large tensor could tell: in general this is subset sum.
     """
-    steps = {axis: abs(layout.strides[axis]) for axis in _moving_axes(layout)}
-    axes = sorted((axis for axis in steps if steps[axis]), key=steps.__getitem__)
-    # An axis that steps over everything inside it cannot take part.
-    while axes and steps[axes[-1]] > sum((layout.shape[a] - 1) * steps[a] for a in axes[:-1]):
-        axes.pop()
+    steps, axes = [abs(stride) for stride in layout.strides], _interleaved_axes(layout)
     meeting: set[int] = set()
     for a, b in combinations(axes, 2):
         common = gcd(steps[a], steps[b])
@@ -71,6 +67,8 @@ def describe_origin(layout: Layout) -> str:
         origin = "a contiguous tensor"
     elif overlapping := overlapping_axes(base):
         origin = f"a sliding window, in which {format_axes(overlapping)} overlap"
+    elif _interleaved_axes(base):
+        origin = "a tensor of hand-set strides, whose axes interleave"
     else:
         origin = "a slice of a larger tensor"
     if not changes:
@@ -104,6 +102,15 @@ def aligned_shapes(shape: PartialShape, target: PartialShape, marked: list[int])
         f"  {label:<6}  {'  '.join(map(str.rjust, cells, widths))}".rstrip()
         for label, cells in zip(("x", "target", ""), rows, strict=True)
     )
+
+
+def _interleaved_axes(layout: Layout) -> list[int]:
+    """What is left, by rising step, without the axes that step over everything inside them."""
+    steps = {axis: abs(layout.strides[axis]) for axis in _moving_axes(layout)}
+    axes = sorted((axis for axis in steps if steps[axis]), key=steps.__getitem__)
+    while axes and steps[axes[-1]] > sum((layout.shape[a] - 1) * steps[a] for a in axes[:-1]):
+        axes.pop()
+    return axes
 
 
 def _moving_axes(layout: Layout) -> list[int]:

@@ -17,7 +17,7 @@ from tensorop_cli.core.layout import (
     strided_layout,
 )
 from tensorop_cli.core.text import plural
-from tensorop_cli.core.views import Index
+from tensorop_cli.core.views import Index, indexed
 
 MAX_TEXT = 4096
 
@@ -25,7 +25,8 @@ _BRACKETS = ("()", "[]", "{}")
 _WRAPPERS = ("torch.Size", "TensorShape", "Shape")
 _UNKNOWN = ("?", "None")
 _MINUS_SIGN, _TIMES_SIGN = "\u2212", "\u00d7"
-_LAYOUT = r"([\w.]+) ?\[([^\]]*)\](?: ?: ?(\([^)]*\)|\[[^\]]*\]))?(?: ?\+ ?(\S+))?"
+_LAYOUT = r"([\w.]+) ?\[([^\]]*)\](?: ?: ?(\([^)]*\)|\[[^\]]*\]))?(?: ?\+ ?([^ \[]+))?"
+_SLICES = r"((?: ?\[[^\[\]]*\])*)"
 _MEGENGINE_AXIS = r" ?(\S+?) ?\( ?(\S+?) ?\) ?"
 
 
@@ -52,6 +53,11 @@ def parse_sizes(text: str) -> PartialShape:
     items = re.split(f" ?[,xX{_TIMES_SIGN}] ?| ", body.removesuffix(",").strip())
     if len(items) > MAX_RANK:
         raise InputError(f"a shape of {len(items)} axes is past the limit of {MAX_RANK}")
+    if re.search(r"[0-9],0[0-9]{2}\b", body):
+        raise InputError(
+            f"{text!r} seems to have a comma between thousands",
+            "A comma parts axes: write 1024, not 1,024.",
+        )
     try:
         return tuple(None if item in _UNKNOWN else parse_integer(item) for item in items)
     except InputError as error:
@@ -78,38 +84,30 @@ def parse_shape(text: str) -> Shape:
 def is_layout_text(text: str) -> bool:
     """Whether the text sets out to be a layout, such as `f32[2,3]`, and not a file's name."""
     head, bracket, _ = text.partition("[")
-    return text.lstrip().startswith("{") or bool(bracket and find_dtype(head))
+    return text.lstrip().startswith("{") or bool(bracket and (find_dtype(head) or head == "float"))
 
 
 def parse_layout(text: str) -> AnyLayout:
-    """`f32[2,3]`, `f32[2,3]:(1,2)+4`, `f32[?,3]`, `f32[...]` or `{2(3),3(1) Float32}`."""
+    """`f32[2,3]`, `f32[2,3]:(1,2)+4`, `f32[?,3]`, `f32[...]` or `{2(3),3(1) Float32}`.
+
+    NumPy slices may follow any but the last: `f32[2,3][:,::2]`.
+    """
     tidy = _tidy(text)
     if tidy.startswith("{"):
         return _parse_megengine(tidy)
-    match = re.fullmatch(_LAYOUT, tidy)
+    match = re.fullmatch(_LAYOUT + _SLICES, tidy)
     if match is None:
         raise InputError(
             f"cannot read {text!r} as a layout",
             "Write DTYPE[SHAPE], then :(STRIDES) and +OFFSET if needed: 'f32[2,3]:(1,2)+4'.",
         )
-    name, sizes, steps, start = match.groups()
-    dtype = parse_dtype(name)
-    shape = None if sizes.strip() in ("...", "\u2026") else parse_sizes(f"[{sizes}]")
-    _reject_negative(shape or (), text, "Write ? for an unknown size.")
-    offset = parse_integer(start) if start else 0
-    if offset < 0:
-        raise InputError(f"the offset in {text!r} is negative")
-    if steps is None:
-        return _within_limits(dense_layout(dtype, shape)._replace(offset=offset))
-    strides = parse_sizes(steps)
-    if shape is None:
-        raise InputError(f"{text!r} has strides but no rank", "Write ? for each unknown size.")
-    if len(strides) != len(shape):
-        raise InputError(
-            f"{text!r} has {plural(len(shape), 'size')} but {plural(len(strides), 'stride')}",
-            "Give one stride for each axis, in elements.",
-        )
-    return _within_limits(strided_layout(dtype, shape, strides, offset))
+    name, sizes, steps, start, slices = match.groups()
+    layout = _unsliced_layout(text, name, sizes, steps, start)
+    for index in re.findall(r"\[([^\]]*)\]", slices):
+        if not isinstance(layout, Layout):
+            raise InputError(f"cannot slice {text!r}", "Give every size and stride.")
+        layout = indexed(layout, parse_index(index))
+    return layout
 
 
 def format_layout(layout: AnyLayout) -> str:
@@ -156,12 +154,38 @@ def _parse_position(text: str) -> int | slice | EllipsisType | None:
         return None
     if ":" not in text:
         return parse_integer(text)
-    parts = [parse_integer(part) if part.strip() else None for part in text.split(":")]
+    parts = [
+        None if part.strip() in ("", "None") else parse_integer(part) for part in text.split(":")
+    ]
     if len(parts) > 3:
         raise InputError(f"{text!r} has too many colons")
     if parts[2:] == [0]:
         raise InputError("a step cannot be 0")
     return slice(*parts)
+
+
+def _unsliced_layout(
+    text: str, name: str, sizes: str, steps: str | None, start: str | None
+) -> AnyLayout:
+    dtype = parse_dtype(name)
+    shape = None if sizes.strip() in ("...", "\u2026") else parse_sizes(f"[{sizes}]")
+    _reject_negative(shape or (), text, "Write ? for an unknown size.")
+    offset = parse_integer(start) if start else 0
+    if offset < 0:
+        raise InputError(
+            f"the offset in {text!r} is negative", "Count it from the start of the storage."
+        )
+    if steps is None:
+        return _within_limits(dense_layout(dtype, shape)._replace(offset=offset))
+    strides = parse_sizes(steps)
+    if shape is None:
+        raise InputError(f"{text!r} has strides but no rank", "Write ? for each unknown size.")
+    if len(strides) != len(shape):
+        raise InputError(
+            f"{text!r} has {plural(len(shape), 'size')} but {plural(len(strides), 'stride')}",
+            "Give one stride for each axis, in elements.",
+        )
+    return _within_limits(strided_layout(dtype, shape, strides, offset))
 
 
 def _parse_megengine(text: str) -> AnyLayout:

@@ -1,6 +1,7 @@
 """The layout algebra: new layouts over the same storage. Callers have checked the arguments."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ def blocking_seams(layout: Layout, shape: Shape) -> list[Seam]:
     axes = [axis for axis, size in enumerate(layout.shape) if size != 1]
     return [
         Seam(outer, inner)
-        for outer, inner in zip(axes, axes[1:], strict=False)  # noqa: RUF007
+        for outer, inner in pairwise(axes)
         if layout.strides[outer] != layout.strides[inner] * layout.shape[inner]
         and elements_inside[outer] not in boundaries
     ]
@@ -89,7 +90,8 @@ def indexed(layout: Layout, index: Index) -> Layout:
         else:
             raise InputError(
                 f"index {item} is out of range for axis {axis} of shape "
-                f"{format_shape(layout.shape)}"
+                f"{format_shape(layout.shape)}",
+                f"Give an index from {-size} to {size - 1}." if size else None,
             )
         axis += 1
     check_limits(layout.dtype, tuple(shape))

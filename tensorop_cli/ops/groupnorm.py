@@ -17,6 +17,7 @@ from tensorop_cli.ops.normalising import (
     backward,
     fitted_by_count,
     forward,
+    with_shape_of_dy,
 )
 from tensorop_cli.ops.op import Call, Inference, Op
 from tensorop_cli.ops.params import Param, choice, positive_integer
@@ -29,7 +30,7 @@ def _geometry(call: Call) -> Geometry:
     groups, channels_last = call.params["groups"], call.params["format"] == "nhwc"
     if shape is not None and len(shape) < 2:
         raise InputError(
-            f"groupnorm needs a sample axis and a channel axis, and x has shape {format_shape(shape)}",
+            f"groupnorm needs a sample axis and a channel axis, but x is {format_shape(shape)}",
             "Add an axis with a slice such as 'x.npy[None]'.",
         )
     axis = len(shape) - 1 if shape and channels_last else 1
@@ -46,7 +47,7 @@ def _geometry(call: Call) -> Geometry:
             notes.append(like.note(f"{name} has one value for each group"))
         else:
             hint = "Give one value for each channel; --format says which axis holds them."
-            channels = agreed_shape(f"--{name}", given, channels, "that of the channels", hint)
+            channels = agreed_shape(f"--{name}", given, channels, "the shape of the channels", hint)
     _check_groups(call, channels)
     if like.group_rstd_holds_variance:
         notes.append(like.note("rstd holds the variance"))
@@ -95,7 +96,7 @@ def _infer(call: Call) -> Inference:
 
 
 def _infer_backward(call: Call) -> Inference:
-    return backward(call, _geometry(call), call.params["eps"])
+    return backward(call, _geometry(with_shape_of_dy(call)), call.params["eps"])
 
 
 GROUPNORM = Op(

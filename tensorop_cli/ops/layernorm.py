@@ -1,6 +1,16 @@
 """`(x - mean) * rstd * weight + bias` over the last axes."""
 
-from tensorop_cli.ops.normalising import BIAS, DY, EPS, MEAN, RSTD, WEIGHT, backward, forward
+from tensorop_cli.ops.normalising import (
+    BIAS,
+    DY,
+    EPS,
+    MEAN,
+    RSTD,
+    WEIGHT,
+    backward,
+    forward,
+    with_shape_of_dy,
+)
 from tensorop_cli.ops.op import Call, Inference, Op
 from tensorop_cli.ops.trailing_axes import AXIS, NORMALIZED_SHAPE, trailing_geometry
 
@@ -10,7 +20,7 @@ def _infer(call: Call) -> Inference:
 
 
 def _infer_backward(call: Call) -> Inference:
-    return backward(call, trailing_geometry(call), call.params["eps"])
+    return backward(call, trailing_geometry(with_shape_of_dy(call)), call.params["eps"])
 
 
 LAYERNORM = Op(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import PartialShape, dense_layout, is_known
 from tensorop_cli.core.text import format_shape
-from tensorop_cli.ops.op import Call, Inference, Op, positive_axis
+from tensorop_cli.ops.op import Call, Inference, Op, check_any_rank_has, positive_axis
 from tensorop_cli.ops.params import Param, integers, number
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ def _infer(call: Call) -> Inference:
     axes = dims if x.shape is None else _reduced_axes(dims, len(x.shape))
     shape: PartialShape | None = () if dims == ALL and not keepdims else None
     if x.shape is None and dims != ALL:
+        check_any_rank_has(max(dims), "--dim")
+        check_any_rank_has(min(dims), "--dim")
         _reject_repeats(dims, dims)
     if x.shape is not None:
         if any(x.shape[axis] == 0 for axis in axes) and not 0 <= power < math.inf:

@@ -54,7 +54,7 @@ def forward(call: Call, geometry: Geometry, eps: float, centred: bool = True) ->
 
 
 def backward(call: Call, geometry: Geometry, eps: float, centred: bool = True) -> Inference:
-    shape = agreed_shape("--dy", call.inputs["dy"].shape, geometry.shape, "the shape of x")
+    statistics = geometry.statistics
     saved = [name for name in _statistics(centred) if name in call.inputs]
     if centred and len(saved) == 1:
         raise InputError(
@@ -63,8 +63,8 @@ def backward(call: Call, geometry: Geometry, eps: float, centred: bool = True) -
     for name in saved:
         hint = "Give what the forward op wrote, with the same flags and --like."
         what = "the shape of the statistics"
-        agreed_shape(f"--{name}", call.inputs[name].shape, geometry.statistics, what, hint)
-    outputs = {"dx": dense_layout(call.result_dtype(), shape)}
+        statistics = agreed_shape(f"--{name}", call.inputs[name].shape, statistics, what, hint)
+    outputs = {"dx": dense_layout(call.result_dtype(), geometry.shape)}
     if weight := call.inputs.get("weight"):
         used = geometry.affine.get("weight")
         if used is not None and is_known(weight.shape) and prod(weight.shape) > prod(used):
@@ -75,6 +75,13 @@ def backward(call: Call, geometry: Geometry, eps: float, centred: bool = True) -
         for name in ("dweight", "dbias") if centred else ("dweight",):
             outputs[name] = dense_layout(as_float(weight.dtype), weight.shape)
     return _inference(call, geometry, eps, centred, outputs)
+
+
+def with_shape_of_dy(call: Call) -> Call:
+    """The call that a backward op's geometry starts from: dy may know sizes that x does not."""
+    x = call.inputs["x"]
+    shape = agreed_shape("--dy", call.inputs["dy"].shape, x.shape, "the shape of x")
+    return call._replace(inputs={**call.inputs, "x": dense_layout(x.dtype, shape)})
 
 
 def affine_inputs(call: Call) -> dict[str, PartialShape | None]:

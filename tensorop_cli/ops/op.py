@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorop_cli.core.dtypes import FLOAT64, DType
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.layout import AnyLayout, Layout, dense_layout
+from tensorop_cli.core.layout import MAX_RANK, AnyLayout, Layout, dense_layout
 from tensorop_cli.ops.conventions import Conventions
 from tensorop_cli.ops.params import Param
 
@@ -36,7 +36,8 @@ class Call(NamedTuple):
         for name, layout in self.inputs.items():
             if layout.dtype.kind == "complex":
                 raise InputError(
-                    f"{name} is {layout.dtype}, and only the layout ops take complex numbers"
+                    f"{name} is {layout.dtype}, and only the layout ops take complex numbers",
+                    "Save its magnitudes, or its real and imaginary parts, as floats.",
                 )
         return self.out_dtype or as_float(self.inputs["x"].dtype)
 
@@ -83,17 +84,29 @@ def layout_inference(
     if call.out_dtype not in (None, y.dtype):
         assert call.out_dtype is not None
         if y.dtype.kind == "complex":
-            raise InputError(f"--out-dtype {call.out_dtype} would drop the imaginary part of x")
-        notes = [*notes, f"copy: --out-dtype rounds {y.dtype} to {call.out_dtype}"]
+            raise InputError(
+                f"--out-dtype {call.out_dtype} would drop the imaginary part of x", "Leave it out."
+            )
+        notes = [note for note in notes if not note.startswith("view")]
+        notes = [*notes, f"copy: --out-dtype converts {y.dtype} to {call.out_dtype}"]
         y, is_view = dense_layout(call.out_dtype, y.shape), False
     return Inference({"y": y}, params, view=view, is_view=is_view, notes=tuple(notes))
+
+
+def check_any_rank_has(axis: int, flag: str) -> None:
+    """All that can be said of an axis while the rank is unknown."""
+    if not -MAX_RANK <= axis < MAX_RANK:
+        raise InputError(f"{flag} {axis} is past the limit of {MAX_RANK} axes")
 
 
 def positive_axis(axis: int, rank: int, flag: str) -> int:
     if -rank <= axis < rank:
         return axis % rank
     if rank == 0:
-        raise InputError(f"{flag} {axis} is out of range: x is a scalar, with no axes")
+        raise InputError(
+            f"{flag} {axis} is out of range: x is a scalar, with no axes",
+            "Add an axis with a slice such as 'x.npy[None]'.",
+        )
     raise InputError(
         f"{flag} {axis} is out of range for x of rank {rank}",
         f"Give an axis from {-rank} to {rank - 1}.",

@@ -27,7 +27,7 @@ def _infer(call: Call) -> Inference:
         notes.append("view or copy: that depends on what is still unknown")
     elif as_view := reshaped(x, y.shape):
         y = as_view
-        notes.append("view: each run of axes that merges steps through storage evenly")
+        notes.append("view: the strides let every axis that merges join the next")
     elif call.params["copy"] == "never":
         raise NoViewError(
             f"no view of shape {format_shape(shape)} exists: {why_no_view(x, y.shape)}",
@@ -37,11 +37,19 @@ def _infer(call: Call) -> Inference:
         is_view = False
         notes.append(f"copy: {why_no_view(x, y.shape)}")
 
+    if call.params["copy"] == "never" and call.out_dtype not in (None, x.dtype):
+        raise NoViewError(
+            f"no view exists: --out-dtype converts {x.dtype} to {call.out_dtype}",
+            "Drop --copy never to allow the copy.",
+        )
+
     def view(layout: Layout) -> Layout | None:
         assert isinstance(y, Layout)
         return reshaped(layout, y.shape)
 
     params = {"to": shape, "copy": call.params["copy"]}
+    if call.like.zero_copies_size:
+        params["allowzero"] = call.params["allowzero"]
     return layout_inference(call, y, params, view, is_view, notes)
 
 

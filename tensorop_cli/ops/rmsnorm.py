@@ -1,5 +1,6 @@
 """`x / sqrt(mean(x^2) + eps) * weight` over the last axes."""
 
+from tensorop_cli.core.dtypes import FLOAT32, FLOAT64
 from tensorop_cli.ops.normalising import (
     DEFAULT_EPS,
     DY,
@@ -9,18 +10,18 @@ from tensorop_cli.ops.normalising import (
     Geometry,
     backward,
     forward,
+    with_shape_of_dy,
 )
 from tensorop_cli.ops.op import Call, Inference, Op, as_float
 from tensorop_cli.ops.trailing_axes import AXIS, NORMALIZED_SHAPE, trailing_geometry
-
-_MACHINE_EPSILON = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 2**-52}
 
 
 def _geometry_and_eps(call: Call) -> tuple[Geometry, float]:
     geometry, eps = trailing_geometry(call), call.params["eps"]
     if eps is None and call.like.rms_eps_by_dtype:
-        dtype = as_float(call.inputs["x"].dtype)
-        eps = _MACHINE_EPSILON[dtype.name]
+        # That of the dtype that the framework computes in, which for a half is float32.
+        wide = as_float(call.inputs["x"].dtype) == FLOAT64
+        dtype, eps = (FLOAT64, 2**-52) if wide else (FLOAT32, 2**-23)
         geometry.notes.append(call.like.note(f"eps is the machine epsilon of {dtype}"))
     return geometry, DEFAULT_EPS if eps is None else eps
 
@@ -30,7 +31,7 @@ def _infer(call: Call) -> Inference:
 
 
 def _infer_backward(call: Call) -> Inference:
-    return backward(call, *_geometry_and_eps(call), centred=False)
+    return backward(call, *_geometry_and_eps(with_shape_of_dy(call)), centred=False)
 
 
 RMSNORM = Op(

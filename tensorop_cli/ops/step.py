@@ -28,9 +28,14 @@ class Step(NamedTuple):
         """`given` holds flags or keywords by name, None or absent where left out."""
         for side in op.inputs:
             if side.required and given.get(side.name) is None:
-                raise InputError(f"{op.name} needs {flag_of(side.name)}", side.help)
+                raise InputError(
+                    f"{op.name} needs {flag_of(side.name)}", f"For example: {op.name} {op.example}"
+                )
             if side.gives and all(given.get(name) is not None for name in (side.name, side.gives)):
-                raise InputError(f"give {flag_of(side.gives)} or {flag_of(side.name)}, not both")
+                raise InputError(
+                    f"give {flag_of(side.gives)} or {flag_of(side.name)}, not both",
+                    "Each gives the whole shape.",
+                )
         return cls(
             op,
             {side.name: given[side.name] for side in op.inputs if given.get(side.name) is not None},

@@ -4,11 +4,11 @@ from math import prod
 
 from tensorop_cli.core.dtypes import FLOAT32, DType
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.layout import MAX_RANK, PartialShape, Shape, is_known
+from tensorop_cli.core.layout import PartialShape, Shape, is_known
 from tensorop_cli.core.text import format_shape
 from tensorop_cli.core.units import Units
 from tensorop_cli.ops.normalising import Geometry, affine_inputs, agreed_shape, fitted_by_count
-from tensorop_cli.ops.op import Call, as_float, positive_axis
+from tensorop_cli.ops.op import Call, as_float, check_any_rank_has, positive_axis
 from tensorop_cli.ops.params import Param, integer, integers
 
 AXIS = Param("axis", integer, "INT", "Normalise over the axes from this one on. Default: -1.")
@@ -48,7 +48,8 @@ def trailing_geometry(call: Call) -> Geometry:
     shape = shape[:axis] + normalised
     statistics = shape[:axis] + (1,) * len(normalised) * like.statistics_keep_axes
     if like.by_begin_norm_axis:
-        params["begin_norm_axis"] = _begin_norm_axis(shape, axis)
+        params["begin_norm_axis"] = begin = _begin_norm_axis(shape, axis)
+        notes.append(like.note(f"begin_norm_axis is {'?' if begin is None else begin}"))
     units, affine = None, {}
     if is_known(shape):
         units = Units(shape, "N" * axis + "D" * len(normalised))
@@ -63,11 +64,12 @@ def _normalised_axes(call: Call, warnings: list[str]) -> tuple[int, PartialShape
     if sizes is None:
         axis = -1 if axis is None else axis
         if shape is None:
-            return axis, (None,) * -axis if -MAX_RANK <= axis < 0 else None
+            check_any_rank_has(axis, "--axis")
+            return axis, (None,) * -axis if axis < 0 else None
         axis = positive_axis(axis, len(shape), "--axis")
         return axis, shape[axis:]
     if axis is not None:
-        raise InputError("give --axis or --normalized-shape, not both")
+        raise InputError("give --axis or --normalized-shape, not both", "Each names the same axes.")
     if not sizes or min(sizes) < 0:
         raise InputError(
             f"--normalized-shape {format_shape(sizes)} is not a list of sizes",

@@ -12,6 +12,13 @@ SETUPS = [
     ("rmsnorm", (2, 3, 4), (3, 4), {"axis": 1, "eps": 0.5}),
     ("groupnorm", (2, 6, 3), (6,), {"groups": 2}),
     ("groupnorm", (2, 3, 6), (6,), {"groups": 3, "format": "nhwc", "eps": 0.5}),
+    # A weight that is shared more widely gets the sum of its uses.
+    ("layernorm", (2, 3, 4), (3, 1), {"axis": 1, "like": "onnx"}),
+    ("layernorm", (2, 3, 4), (4,), {"axis": 1, "like": "onnx"}),
+    ("rmsnorm", (2, 3, 4), (), {"like": "onnx"}),
+    ("groupnorm", (2, 6, 3), (2,), {"groups": 2, "like": "onnx"}),
+    ("groupnorm", (2, 6, 3), (6,), {"groups": 2, "like": "megengine"}),
+    ("layernorm", (2, 3, 4), (2, 6), {"axis": 1, "like": "ascend"}),
 ]
 
 
@@ -38,7 +45,8 @@ def test_gradients_match_finite_differences(op, shape, weight_shape, flags):
     saved = outputs_of(call(op, **inputs, **flags))
     del saved["y"]
     for kernel in KERNELS:
-        for statistics in ({}, saved):
+        # Statistics that a convention rounds to float32 would blur the comparison.
+        for statistics in ({}, saved) if saved["rstd"].dtype == np.float64 else ({},):
             keywords = {"dy": dy, "weight": weight, "kernel": kernel, **statistics, **flags}
             gradients = outputs_of(call(f"{op}_backward", x, **keywords))
             assert list(gradients) == list(slopes)

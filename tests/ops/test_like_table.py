@@ -87,6 +87,7 @@ def test_onnx_takes_a_groupnorm_weight_for_each_group(like):
 
 @every_like
 @pytest.mark.parametrize("shape", [(12,), (4, 3), (2, 1, 6), (15,), (4, 4)])
+@pytest.mark.filterwarnings("ignore:.*the first 12 are used")
 def test_ascend_takes_any_weight_that_is_long_enough(like, shape):
     weight = normal(*shape)
     meant = weight.ravel()[:12].reshape(3, 4)
@@ -105,8 +106,16 @@ def test_ascend_warns_of_a_long_weight_and_refuses_a_short_one(cli, count):
         assert ["15" in warning for warning in outcome.record["warnings"]] == [True] * (count > 12)
 
 
+def test_ascend_refuses_a_long_weight_in_backward():
+    flags = {"dy": X, "axis": 1, "like": "ascend"}
+    assert call("layernorm_backward", X, weight=normal(2, 6), **flags).dweight.shape == (2, 6)
+    with pytest.raises(TensorOpError, match="15 values, of which only 12"):
+        call("layernorm_backward", X, weight=normal(15), **flags)
+
+
 def test_ascend_uses_only_the_length_of_the_normalized_shape():
-    result = call("layernorm", X, normalized_shape=(7, 7), like="ascend")
+    with pytest.warns(UserWarning, match=r"\(3, 4\) is used"):
+        result = call("layernorm", X, normalized_shape=(7, 7), like="ascend")
     oracle.assert_accurate(result.y, oracle.expect("layernorm", X, axis=1)["y"])
 
 
@@ -151,6 +160,14 @@ def test_megengine_norms(like, kernel):
         assert call("norm", x.T.copy(), dim=0, **flags).tolist() == want, p
 
 
+@every_kernel
+def test_megengine_counts_from_the_float32_nearest_its_threshold(kernel):
+    threshold = np.float32(1e-5)
+    assert float(threshold) < 1e-5
+    x = np.array([np.nextafter(threshold, 0), threshold, np.nextafter(threshold, 1)])
+    assert call("norm", x, p=0, like="megengine", kernel=kernel).tolist() == [2]
+
+
 @every_like
 def test_norm_defaults(like):
     defaults = {"torch": {"dim": "all", "keepdims": False}, "onnx": {"dim": "all"}}.get(like, {})
@@ -159,9 +176,10 @@ def test_norm_defaults(like):
 
 
 @every_like
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 def test_rmsnorm_default_eps(like, dtype):
-    machine = float(np.finfo(dtype).eps)
+    # PyTorch computes in float32 for the halves, and takes that dtype's epsilon.
+    machine = float(np.finfo(np.float64 if dtype == np.float64 else np.float32).eps)
     x = (X * math.sqrt(machine)).astype(dtype)
     for given, eps in [({}, machine if like == "torch" else 1e-5), ({"eps": 1e-5}, 1e-5)]:
         want = oracle.expect("rmsnorm", x, eps=eps)["y"]
@@ -194,3 +212,31 @@ def test_zero_in_a_reshape(like):
         refused = X, (0, -1)
     with pytest.raises(TensorOpError):
         call("reshape", refused[0], to=refused[1], like=like)
+
+
+@pytest.mark.parametrize(
+    ("line", "change"),
+    [
+        ("layernorm f32[2,4] --like torch", "keep the normalised axes"),
+        ("layernorm f64[2,4] --like megengine", "statistics are float32"),
+        ("layernorm f16[2,4] --like ascend", "statistics are float16"),
+        ("layernorm f32[2,1,4] --axis 1 --like ascend", "begin_norm_axis is 2"),
+        ("layernorm f32[2,4] --weight f32[2,2] --like ascend", "(2, 2) is read as (4,)"),
+        ("layernorm f32[2,4] --weight f32[1] --like onnx", "(1,) is broadcast to (4,)"),
+        ("groupnorm f32[2,4] --groups 2 --weight f32[2] --like onnx", "for each group"),
+        ("groupnorm f32[2,4] --like megengine", "rstd holds the variance"),
+        ("groupnorm-backward f32[2,4] --dy f32[2,4] --like megengine", "holds the variance"),
+        ("norm f32[2,4] --p -inf --like megengine", "signed minimum"),
+        ("norm f32[2,4] --p -1 --like megengine", "counts the values"),
+        ("norm f32[2,4] --like torch", "axes are dropped"),
+        ("norm f32[2,4] --like onnx", "all axes"),
+        ("rmsnorm f16[2,4] --like torch", "machine epsilon of float32"),
+        ("broadcast f32[2,1] --to -1,3 --like torch", "-1 keeps"),
+        ("broadcast f32[3,1] --to 2,1,6 --like onnx", "(2, 3, 6)"),
+        ("reshape f32[2,4] --to 0,2,2 --like onnx", "0 copies"),
+    ],
+)
+def test_the_report_says_what_changed(cli, line, change):
+    *_, like = words = line.split()
+    lines = cli(*words).stdout.splitlines()
+    assert any(f"--like {like}: " in each and change in each for each in lines), lines

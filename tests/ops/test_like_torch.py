@@ -92,3 +92,18 @@ def test_expand(to):
             call("broadcast", x, to=to, like="torch")
     else:
         assert bits(call("broadcast", x, to=to, like="torch")) == bits(want)
+
+
+@pytest.mark.parametrize("to", [(24,), (4, 6), (2, 2, 6), (4, 3, 2), (12, 2), (4, 1, 3, 2, 1)])
+@pytest.mark.parametrize("dims", [(0, 1, 2), (1, 0, 2), (2, 0, 1), (1, 2, 0), (2, 1, 0)])
+def test_view_verdicts(cli, dims, to):
+    x = torch.empty(2, 3, 4).permute(dims)
+    outcome = cli(
+        "reshape", f"f32{list(x.shape)}:{x.stride()}", "--to", to, "--copy", "never", "-q"
+    )
+    try:
+        x.view(to)
+    except RuntimeError:
+        assert outcome.code == 1, outcome.stderr
+    else:
+        assert outcome.code == 0, outcome.stderr
