@@ -51,7 +51,7 @@ def _page(usage: str, summary: str, sections: Sections, example: str) -> Iterato
     # Never wrapped, so that it can be pasted.
     yield ""
     yield bold("Example:", sys.stdout)
-    yield f"  {example.removeprefix('Example: ')}"
+    yield f"  {example}"
 
 
 def _definitions(rows: list[tuple[str, str]], width: int) -> Iterator[str]:

@@ -1,25 +1,27 @@
 """The report of an op or a chain, drawn from its record."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.text import Text
 
 from tensorop_cli.cli.check import check_report
 from tensorop_cli.cli.command import Report
-from tensorop_cli.cli.tables import LAYOUT_COLUMNS, facts, layout_cells, table
-from tensorop_cli.core.text import format_bytes, format_seconds, format_shape, plural
+from tensorop_cli.cli.layout_table import LayoutRow, LayoutTable
+from tensorop_cli.cli.tables import facts
+from tensorop_cli.core.text import format_bytes, format_seconds, plural
 from tensorop_cli.engine.record import Record
 from tensorop_cli.ops import OPS
+from tensorop_cli.ops.params import flag_of
+from tensorop_cli.ops.step import LIKE, OUT_DTYPE
 
-_Row = list[str | Text]
 _Fact = tuple[str, str]
 _PHASES = ("read", "transfer", "compute", "write")
 
 
 def job_report(record: Record) -> Report:
     rows = _chain_rows(record) if "steps" in record else _op_rows(record)
-    yield table(("", *LAYOUT_COLUMNS, "data"), rows)
+    yield LayoutTable(list(rows))
     yield ""
     yield facts([*_op_facts(record), *_run_facts(record)])
     if "check" in record:
@@ -27,52 +29,69 @@ def job_report(record: Record) -> Report:
         yield from check_report(record)
 
 
-def _op_rows(record: Record) -> Iterator[_Row]:
+def _op_rows(record: Record) -> Iterator[LayoutRow]:
     for name, layout in record["inputs"].items():
         yield _input_row(name, layout)
     for name, layout in record["outputs"].items():
         yield _output_row(name, layout, record["command"])
 
 
-def _chain_rows(record: Record) -> Iterator[_Row]:
+def _chain_rows(record: Record) -> Iterator[LayoutRow]:
     yield _input_row("x", record["inputs"]["x"])
     for number, step in enumerate(record["steps"], 1):
         main, *others = step["outputs"]
         row = _output_row(f"{number} {step['command']}", step["outputs"][main], step["command"])
-        yield [*row[:-1], Text("COPY", "bold yellow")] if step["forces_copy"] else row
+        yield row._replace(data=Text("COPY", "bold yellow")) if step["forces_copy"] else row
         if number == len(record["steps"]):
             for name in others:
-                yield _output_row(f"  {name}", step["outputs"][name], step["command"])
+                yield _output_row(f"{number} {name}", step["outputs"][name], step["command"])
 
 
-def _input_row(name: str, layout: Record) -> _Row:
-    return [name, *layout_cells(layout), "view" if layout["view"] else "input"]
+def _input_row(name: str, layout: Record) -> LayoutRow:
+    return LayoutRow(Text(name), layout, Text("view" if layout["view"] else "input"))
 
 
-def _output_row(name: str, layout: Record, op: str) -> _Row:
+def _output_row(name: str, layout: Record, op: str) -> LayoutRow:
     fresh = "copy" if OPS[op].layout_only else "new"
     data = {True: "view", False: fresh, None: "?"}[layout["view"]]
-    return [Text(name, "bold cyan"), *layout_cells(layout), data]
+    return LayoutRow(Text(name, "bold cyan"), layout, Text(data))
 
 
 def _op_facts(record: Record) -> Iterator[_Fact]:
     if "steps" not in record:
-        yield "op", _described(record)
-        yield from (("note", note) for note in record["notes"])
+        yield "op", _as_typed(record, {})
+        yield from _note_facts(record["notes"])
     for number, step in enumerate(record.get("steps", ()), 1):
-        yield f"step {number}", _described(step)
-        yield from (("", note) for note in step["notes"])
+        yield f"step {number}", _as_typed(step, step["inputs"])
+        yield from (("", line) for note in step["notes"] for line in _clauses(note))
     if not record["resolved"]:
-        yield "unresolved", "? marks what depends on sizes that are still unknown"
+        yield "unresolved", "? and ... mark what the inputs leave open"
 
 
-def _described(step: Record) -> str:
-    params = [
-        f"{name} {format_shape(value) if isinstance(value, tuple | list) else value}"
-        for name, value in step["params"].items()
-        if value is not None
-    ]
-    return ", ".join([step["command"], *params])
+def _note_facts(notes: Sequence[str]) -> Iterator[_Fact]:
+    for note in notes:
+        first, *rest = _clauses(note)
+        yield "note", first
+        yield from (("", line) for line in rest)
+
+
+def _clauses(note: str) -> list[str]:
+    return note.replace("; ", ";\n").split("\n")
+
+
+def _as_typed(step: Record, sides: Mapping[str, Record]) -> str:
+    """The op with every parameter as it took effect, defaults too."""
+    words = [step["command"], *(f"{flag_of(name)} {side['ref']}" for name, side in sides.items())]
+    for param in (*OPS[step["command"]].params, LIKE, OUT_DTYPE):
+        value = step["params"].get(param.name)
+        if isinstance(value, bool):
+            words.append(param.flag if value else flag_of(f"no_{param.name}"))
+        elif isinstance(value, tuple | list):
+            sizes = ",".join("?" if size is None else str(size) for size in value)
+            words.append(f"{param.flag} {sizes or '()'}")
+        elif value is not None:
+            words.append(f"{param.flag} {str(value).removesuffix('.0')}")
+    return " ".join(words)
 
 
 def _run_facts(record: Record) -> Iterator[_Fact]:
@@ -109,7 +128,10 @@ def _timing_facts(timing: Mapping[str, Any]) -> Iterator[_Fact]:
             count = timing.get(f"{phase}_bytes")
             speed = f"  {count / seconds / 1e9:6.2f} GB/s" if count else ""
             yield phase, f"{format_seconds(seconds):>8}{speed}"
-    yield "total", f"{format_seconds(timing['total_s']):>8}"
+    yield (
+        "total",
+        f"{format_seconds(timing['total_s']):>8}  with loading libraries and opening files",
+    )
     if repeat := timing.get("repeat"):
         spread = (
             f"{name} {format_seconds(repeat[f'{name}_s'])}" for name in ("min", "median", "max")
