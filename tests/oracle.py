@@ -110,16 +110,13 @@ def check(op, x, keywords, result):
 def expect(op, x, out_dtype=None, **keywords):
     """The outputs of the product function named `op`, by name, the main one first."""
     x = np.asarray(x)
-    dtype = x.dtype if x.dtype in FLOATS else np.dtype(np.float64)
+    dtype = np.dtype(out_dtype or (x.dtype if x.dtype in FLOATS else np.float64))
     with np.errstate(all="ignore"):
         if op == "norm":
             y = p_norm(x, **keywords)
             outputs = {"y": Expected(y, dtype, root_mean_square(y))}
         else:
             outputs = _normalise_with_taint(op, x, dtype, keywords)
-    if out_dtype is not None:
-        main = next(iter(outputs))
-        outputs[main] = outputs[main]._replace(dtype=np.dtype(out_dtype))
     return outputs
 
 
@@ -231,12 +228,14 @@ def _normalise(
     y = h * gain + (0 if bias is None else view.spread(widen(bias)))
     outputs = {"y": Expected(view.from_rows(y), dtype, root_mean_square(y))}
 
+    has_slack = x.dtype in HALVES and dtype != np.float64
+
     def statistic(value, terms, row_scale):
         return Expected(
             value.reshape(view.statistics_shape),
             np.dtype(np.float64 if dtype == np.float64 else np.float32),
             root_mean_square(terms),
-            1e-6 * row_scale.reshape(view.statistics_shape) if dtype in HALVES else 0.0,
+            1e-6 * row_scale.reshape(view.statistics_shape) if has_slack else 0.0,
         )
 
     if centred:

@@ -30,6 +30,7 @@ _CORES = os.cpu_count() or 1
 
 class HostBackend:
     name = "numpy"
+    shared_phases: tuple[str, ...] = ()
 
     def __init__(self, kernel: str) -> None:
         self.notices: tuple[str, ...] = ()
@@ -61,6 +62,12 @@ class HostBackend:
                 f"{format_bytes(installed)} of memory"
             )
         return empty_tensor(dtype, shape)
+
+    @contextmanager
+    def stopwatch(self, laps: list[float]) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        laps.append(perf_counter() - start)
 
 
 class HostLane:

@@ -10,8 +10,8 @@ from tensorop_cli.core.dtypes import FLOAT64
 from tensorop_cli.core.layout import Box
 from tensorop_cli.engine.plan import Plan, boxes, tile_count
 from tensorop_cli.engine.runtime import Runtime
+from tensorop_cli.engine.sums import Sum
 from tensorop_cli.engine.tile import Result, Sweep, Task, box_shape, operand_box
-from tensorop_cli.kernels.partials import two_sum
 from tensorop_cli.kernels.rounding import round_into
 from tensorop_cli.reductions.work import Pass, State, Work
 from tensorop_cli.store.tensor import HostArray, Tensor
@@ -19,27 +19,6 @@ from tensorop_cli.store.tensor import HostArray, Tensor
 # A result this large would not stay in any cache until it is next read.
 _FAR_OUTPUT_BYTES = 16 << 20
 _BLOCKS_PER_WORKER = 4
-
-
-class Sum:
-    """A float64 output to which tiles add their shares. `lost` keeps what the additions drop."""
-
-    def __init__(self, total: Tensor, lost: Tensor | None) -> None:
-        self.total, self._lost = total, lost
-
-    def add(self, box: Box, share: HostArray, first: bool) -> None:
-        total = self.total.tile(box)
-        lost = self._lost and self._lost.tile(box)
-        share = share.reshape(total.layout.shape)
-        if lost is None:
-            total.storage.write(total.layout, share if first else total.load() + share)
-            return
-        dropped = np.zeros_like(share)
-        if not first:
-            share, dropped = two_sum(total.load(), share)
-            share, dropped = two_sum(share, dropped + lost.load())
-        total.storage.write(total.layout, share)
-        lost.storage.write(lost.layout, dropped)
 
 
 class Passes:
@@ -120,7 +99,8 @@ class Passes:
             with np.errstate(all="ignore"):
                 self._sums[name].add(box, share, first)
         for phase, seconds in result.seconds.items():
-            runtime.seconds[phase] += seconds / self._executor.workers
+            side_by_side = phase not in runtime.backend.shared_phases
+            runtime.seconds[phase] += seconds / self._executor.workers if side_by_side else seconds
         if work.reduced:
             runtime.kernels[result.kernel] += 1
         runtime.warnings |= dict.fromkeys(result.warnings)

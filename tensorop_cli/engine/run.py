@@ -1,6 +1,7 @@
 """Running one piece of work: fit tensors to its operands, plan it, and deliver its outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from tensorop_cli.core.dtypes import FLOAT64, DType
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.core.text import format_bytes
 from tensorop_cli.core.views import reshaped
-from tensorop_cli.engine.passes import Passes, Sum
+from tensorop_cli.engine.passes import Passes
 from tensorop_cli.engine.plan import Limits, Plan, make_plan
 from tensorop_cli.engine.runtime import Runtime
+from tensorop_cli.engine.sums import Sum, WideSum
 from tensorop_cli.reductions.copy import copy_work
 from tensorop_cli.reductions.work import Work
 from tensorop_cli.store.memory import array_tensor
@@ -54,9 +56,8 @@ def run_work(
         operand = work.outputs[name]
         tile = tuple(map(min, plan.tile, operand.shape))
         if operand.summed and _has_several_tiles_a_value(plan, operand.shape):
-            exact = destination.dtype == FLOAT64
-            lost = runtime.scratch(FLOAT64, operand.shape) if exact else None
-            sums[name] = Sum(runtime.scratch(FLOAT64, operand.shape), lost)
+            kind = WideSum if FLOAT64 in (destination.dtype, work.inputs["x"].dtype) else Sum
+            sums[name] = kind(partial(runtime.scratch, FLOAT64, operand.shape))
             staged.append((_in_shape(sums[name].total, destination.shape), destination))
             continue
         tensors = destination.create(_tile_in_shape(tile, operand.shape, destination.shape))
@@ -125,6 +126,11 @@ def _plan(
         for name, tensor in operands.items():
             if tensor.storage.grain(tensor.layout):
                 operands[name] = densified(tensor, runtime)
+        return _plan(work, operands, outputs, runtime)
+    # Decoding once, into scratch space, costs less than decoding in every pass.
+    packed = [name for name, tensor in operands.items() if tensor.storage.compressed]
+    if packed and len(plan.passes) > 1 and settings.scheduler is None:
+        operands |= {name: densified(operands[name], runtime) for name in packed}
         return _plan(work, operands, outputs, runtime)
     if plan.memory > settings.memory:
         runtime.warnings[

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tensorop_cli.core.dtypes import FLOAT64, DType
 from tensorop_cli.core.layout import Box, Shape
 from tensorop_cli.engine.backend import Lane
+from tensorop_cli.kernels.extremes import Scaled
 from tensorop_cli.kernels.interface import Array
 from tensorop_cli.reductions.work import Arrays, Operand, Pass, State, Work
 from tensorop_cli.store.tensor import HostArray, Tensor
@@ -32,7 +33,7 @@ class Task(NamedTuple):
 class Result(NamedTuple):
     box: Box
     partial: State
-    shares: Mapping[str, HostArray]
+    shares: Mapping[str, HostArray | Scaled]
     kernel: str
     seconds: Mapping[str, float]
     warnings: tuple[str, ...]
@@ -76,10 +77,12 @@ class Worker:
 
         shares = {}
         for name in step.writes:
+            values = arrays[name]
             if name in sweep.returned:
-                shares[name] = lane.to_host(arrays[name])
-            elif arrays[name] is not in_place.get(name):
-                self._output(name, arrays[name], work.outputs[name].dtype, targets[name])
+                is_scaled = isinstance(values, Scaled)
+                shares[name] = _moved(values, lane.to_host) if is_scaled else lane.to_host(values)
+            elif values is not in_place.get(name):
+                self._output(name, values, work.outputs[name].dtype, targets[name])
         warnings = tuple(warning for each in loaded.values() for warning in each.warnings)
         partial = _moved(partial, lane.to_host)
         return Result(task.box, partial, shares, kernels.name, lane.take_seconds(), warnings)
@@ -124,6 +127,9 @@ class Worker:
         if not targets:
             return
         lane, layout = self.lane, targets[0].layout
+        if isinstance(values, Scaled):
+            with lane.computing():
+                values = values.at()
         values = values.reshape(layout.shape)
         if layout.dtype != dtype:
             own = self._own_memory(targets, layout.dtype)

@@ -8,6 +8,7 @@ is then one contiguous run, which is the only kind that NumPy sums pairwise.
 import math
 
 from tensorop_cli.core.dtypes import DType
+from tensorop_cli.kernels.extremes import is_ordinary, scale_and_shift, standardised
 from tensorop_cli.kernels.interface import (
     ORDINARY_EXPONENT,
     AffineGradients,
@@ -64,6 +65,9 @@ class ArrayKernels:
             for target, statistic in zip(statistics, statistics_of(moments, frame), strict=True):
                 if target is not None:
                     target[...] = statistic
+        if weight is not None and not (is_ordinary(weight) and _is_ordinary_tile(x)):
+            round_into(y, scale_and_shift(standardised(widened(x), frame), weight, bias))
+            return
         result = _affine(_standardised(values, frame), weight, bias)
         round_into(y, result.transpose(_SWAP_PIXELS_AND_GROUPS))
 
@@ -119,12 +123,8 @@ class ArrayKernels:
         return PowerSums(relative_power(magnitudes, extreme[..., None], p).sum(axis=-1), extreme)
 
 
-def is_ordinary(values: Array) -> bool:
-    """Whether every finite non-zero magnitude is in the range that needs no rescaling."""
-    magnitudes = abs(values)
-    too_small = (magnitudes < 2.0**-ORDINARY_EXPONENT) & (magnitudes > 0)
-    too_large = (magnitudes > 2.0**ORDINARY_EXPONENT) & (magnitudes < math.inf)
-    return not bool((too_small | too_large).any())
+def _is_ordinary_tile(tile: Array) -> bool:
+    return tile.dtype != "float64" or is_ordinary(tile)
 
 
 def _by_unit(tile: Array) -> Array:
@@ -181,10 +181,6 @@ def _standardised(values: Array, frame: Frame) -> Array:
 
 
 def _affine(h: Array, weight: Array | None, bias: Array | None) -> Array:
-    if weight is not None and bias is not None and not is_ordinary(weight):
-        # The product may overflow where its sum with the bias fits.
-        room = namespace(h).where(abs(weight) > 2.0**900, 2.0**40, 1.0)
-        return (h * _per_channel(weight / room) + _per_channel(bias / room)) * _per_channel(room)
     if weight is not None:
         h *= _per_channel(weight)
     if bias is not None:

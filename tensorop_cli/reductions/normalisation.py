@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from tensorop_cli.core.dtypes import FLOAT32, FLOAT64, DType
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.units import Units
+from tensorop_cli.kernels.extremes import Scaled, is_ordinary, standardised
 from tensorop_cli.kernels.interface import (
     AffineGradients,
     Array,
@@ -154,22 +155,22 @@ class Backward(_Normalisation):
         assert frame is not None, "saved, or found by the pass before"
         x, dy = self._five_axes(arrays["x"]), self._five_axes(arrays["dy"])
         sums = kernels.gradient_sums(x, dy, self._per_channel(arrays, "weight"), frame, affine)
-        self._sum_over_shared_weights(arrays, affine)
+        self._finish_shares(kernels, arrays, frame, affine)
         return sums
 
     def _backward(self, kernels: Kernels, arrays: Arrays, known: Known) -> None:
-        affine = self._affine_gradients(arrays)
+        frame, affine = self._frame(arrays, known), self._affine_gradients(arrays)
         kernels.backward(
             self.how,
             self._five_axes(arrays["x"]),
             self._five_axes(arrays["dy"]),
             self._per_channel(arrays, "weight"),
-            self._frame(arrays, known),
+            frame,
             known[-1] if known else None,
             self._five_axes(arrays["dx"]),
             affine,
         )
-        self._sum_over_shared_weights(arrays, affine)
+        self._finish_shares(kernels, arrays, frame, affine)
 
     def _frame(self, arrays: Arrays, known: Known) -> Frame | None:
         mean, spread = self._per_unit(arrays, "mean"), self._per_unit(arrays, "rstd")
@@ -182,6 +183,23 @@ class Backward(_Normalisation):
 
     def _affine_gradients(self, arrays: Arrays) -> AffineGradients:
         return AffineGradients(*(self._per_channel(arrays, name) for name in ("dweight", "dbias")))
+
+    def _finish_shares(
+        self, kernels: Kernels, arrays: Arrays, frame: Frame | None, affine: AffineGradients
+    ) -> None:
+        x, dy = arrays["x"], arrays["dy"]
+        may_be_extreme = "dweight" in arrays and kernels.name == "array" and x.dtype == "float64"
+        if not may_be_extreme or (is_ordinary(x) and is_ordinary(dy)):
+            self._sum_over_shared_weights(arrays, affine)
+            return
+        # This tile's share may lie outside float64's range although the whole sum does not.
+        frame = frame or frame_of(self._measure(kernels, arrays, ()), self.how.eps)
+        h = standardised(self._five_axes(x), frame)
+        products = Scaled._make(each.reshape(x.shape) for each in h).times(dy)
+        shared = tuple(axis for axis, size in enumerate(arrays["dweight"].shape) if size == 1)
+        arrays["dweight"] = products.summed(shared)
+        if "dbias" in arrays:
+            arrays["dbias"] = Scaled.of(dy).summed(shared)
 
     def _sum_over_shared_weights(self, arrays: Arrays, affine: AffineGradients) -> None:
         """Where channels share a broadcast weight, its gradient is the sum of theirs."""

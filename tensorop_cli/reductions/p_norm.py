@@ -1,6 +1,6 @@
 """Reductions to one value a line: p-norms, and what frameworks put in their place."""
 
-from math import prod
+from math import isinf, prod
 from typing import NamedTuple
 
 from tensorop_cli.core.dtypes import FLOAT64, DType
@@ -19,7 +19,11 @@ class PNorm(NamedTuple):
     count_from: float | None = None
     """With p = 0, counts the values that are at least this, not the non-zeros."""
 
-    def work(self, shape: Shape, dtype: DType) -> Work:
+    def work(self, shape: Shape, dtype: DType, result: DType | None = None) -> Work:
+        # Kernels raise to a general power only as precisely as their input's dtype needs.
+        general = self.p not in (0, 1, 2) and not isinf(self.p)
+        if general and result and dtype.is_float and result.itemsize > dtype.itemsize:
+            dtype = result
         domain = shape or (1,)
         kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(domain))
         return Work(

@@ -21,7 +21,7 @@ class Operand(NamedTuple):
     any_strides: bool = False
     """An input whose tiles need not be dense, so that one in memory is never copied."""
     summed: bool = False
-    """An output to which every tile adds a share."""
+    """An output to which every tile adds a share. One of float64 data may be `Scaled`."""
     when_empty: float = 0.0
     """An output's value where the domain has no elements."""
 

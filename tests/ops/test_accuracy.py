@@ -1,32 +1,39 @@
 """The accuracy promise, on every kernel that this CPU can run."""
 
+import zlib
+
 import h5py
 import numpy as np
 import oracle
 import pytest
-from accuracy_cases import CASES
+from accuracy_cases import CASES, QUICK
 from op_support import KERNELS, call, recorded, run_to_arrays, save
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*integers past 2\\^53")
+
+FOR_EVERY_KERNEL = {case.id for case in QUICK}
 
 
 def tiny_budget(case):
-    """The least memory allowed, or enough to keep a larger case to some dozens of tiles."""
-    return max(1024, 8 * case.size)
+    """Too little for a whole row of most cases, and enough to keep the tiles to a few dozen."""
+    return max(1024, (64 if case.dtype == "f64" else 16) * case.size)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_promise_holds_whole_and_in_tiny_tiles(case):
     x, keywords = case.arguments()
     expected = oracle.expect(case.op, x, **keywords)
+    # Tiny tiles are slow, so the kernels take turns at them on all but a few cases of each kind.
+    in_turn = KERNELS[zlib.crc32(case.id.encode()) % len(KERNELS)]
+    tiled = KERNELS if case.id in FOR_EVERY_KERNEL else [in_turn]
+    runs = [{"kernel": kernel} for kernel in KERNELS]
+    runs += [{"kernel": kernel, "memory": tiny_budget(case), "threads": 1} for kernel in tiled]
     faults = []
-    for kernel in KERNELS:
-        for budget in ({}, {"memory": tiny_budget(case), "threads": 1}):
-            result = call(case.op, x, **keywords, kernel=kernel, **budget)
-            try:
-                oracle.assert_outputs(result, expected)
-            except AssertionError as fault:
-                faults.append(f"{kernel} {budget}: {fault}")
+    for flags in runs:
+        try:
+            oracle.assert_outputs(call(case.op, x, **keywords, **flags), expected)
+        except AssertionError as fault:
+            faults.append(f"{flags}: {fault}")
     assert not faults, "\n".join(faults)
 
 
@@ -41,7 +48,9 @@ def test_hard_inputs_from_file_to_file(cli, case, kernel):
     )
     y = np.array(case["y"], oracle.WIDE)
     oracle.assert_accurate(outputs["y"], oracle.Expected(y, x.dtype, oracle.root_mean_square(y)))
-    assert record["kernel"] == kernel
+    # The compiled kernels never rescale, and the record must not claim that they did.
+    needs_rescaling = np.abs(x.astype(np.float64)).max() > 2.0**200
+    assert record["kernel"] == ("array" if needs_rescaling else kernel)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

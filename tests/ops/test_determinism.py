@@ -47,6 +47,7 @@ def test_a_budget_too_small_for_all_the_threads(case):
     assert_same_bits(case, (1, 16), memory="1MiB")
 
 
+@pytest.mark.filterwarnings("ignore:.*integers past")
 @settings(max_examples=120)
 @given(
     case=st.sampled_from(QUICK),

@@ -1,0 +1,49 @@
+"""Outputs to which every tile adds a share, such as a weight's gradient."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorop_cli.core.layout import Box
+from tensorop_cli.kernels.extremes import Scaled
+from tensorop_cli.kernels.partials import two_sum
+from tensorop_cli.store.tensor import HostArray, Tensor
+
+
+class Sum:
+    """A float64 total, which has range and digits to spare for shares of any narrower data."""
+
+    def __init__(self, scratch: Callable[[], Tensor]) -> None:
+        self.total = scratch()
+
+    def add(self, box: Box, share: HostArray | Scaled, first: bool) -> None:
+        assert not isinstance(share, Scaled)
+        total = self.total.tile(box)
+        share = share.reshape(total.layout.shape)
+        _write(total, share if first else total.load() + share)
+
+
+class WideSum(Sum):
+    """For float64 data. The running sum is `(high + low) * 2^exponent`."""
+
+    def __init__(self, scratch: Callable[[], Tensor]) -> None:
+        super().__init__(scratch)
+        self._running = scratch(), scratch(), scratch()
+
+    def add(self, box: Box, share: HostArray | Scaled, first: bool) -> None:
+        total, running = self.total.tile(box), [tensor.tile(box) for tensor in self._running]
+        shape = total.layout.shape
+        share = share if isinstance(share, Scaled) else Scaled.of(share)
+        share = Scaled(share.values.reshape(shape), share.exponent.reshape(shape))
+        high, low, exponent = (np.zeros(shape) if first else each.load() for each in running)
+        before = Scaled(high, exponent.astype("int32"))
+        common = np.maximum(before.magnitudes(), share.magnitudes())
+        high, dropped = two_sum(before.at(common), share.at(common))
+        high, low = two_sum(high, dropped + before._replace(values=low).at(common))
+        for tensor, values in zip(running, (high, low, common.astype("float64")), strict=True):
+            _write(tensor, values)
+        _write(total, np.ldexp(high, common))
+
+
+def _write(tensor: Tensor, values: HostArray) -> None:
+    tensor.storage.write(tensor.layout, values)
