@@ -58,11 +58,13 @@ def _definitions(rows: list[tuple[str, str]], width: int) -> Iterator[str]:
     column = max((len(term) for term, _ in rows if len(term) <= _TERM_WIDTH), default=0)
     indent = " " * (column + 4)
     for term, meaning in rows:
+        first = f"  {term:<{column}}  "
         if len(term) > column:
-            yield f"  {term}"
-            yield wrapped(meaning, width, indent, indent)
-        else:
-            yield wrapped(meaning, width, f"  {term:<{column}}  ", indent)
+            yield first.rstrip()
+            first = indent
+        # A default stays on the line of its label.
+        glued = meaning.replace("Default: ", "Default:\xa0")
+        yield wrapped(glued, width, first, indent).replace("\xa0", " ")
 
 
 def _spelling(option: TyperOption) -> str:

@@ -37,9 +37,12 @@ def print_message(label: str, message: str, hint: str | None = None) -> None:
     """Only an indented line may follow the first: any other line break is part of a name."""
     width = os.get_terminal_size(sys.stderr.fileno()).columns if sys.stderr.isatty() else 0
     lines = []
-    for text in filter(None, (f"{label}: {message}", hint)):
+    for lead, text in [(f"{label}: ", message), *([("", hint)] if hint else [])]:
         first, *indented = map(printable, re.split(r"\n(?=  )", text))
-        lines += [wrapped(first, width, later="  ") if width else first, *indented]
+        lines += [
+            wrapped(first, width, lead, " " * len(lead)) if width else lead + first,
+            *indented,
+        ]
     print(bold(label, sys.stderr) + "\n".join(lines).removeprefix(label), file=sys.stderr)
 
 

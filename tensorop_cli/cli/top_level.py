@@ -24,23 +24,22 @@ _REFERENCES = [
 ]
 
 
-class _Group(TyperGroup):
-    def get_help(self, ctx: Any) -> str:
-        return help_text(self, {"Naming a tensor": _REFERENCES})
-
-
 def run_top_level(argv: Sequence[str]) -> int:
     version = TyperOption(
         param_decls=["--version"], is_flag=True, callback=_print_version, help="Show the version."
     )
-    group = _Group(
+    # Typer's own help option would turn a closed pipe into exit code 1.
+    help = TyperOption(
+        param_decls=["-h", "--help"], is_flag=True, callback=_print_help, hidden=True
+    )
+    group = TyperGroup(
         name="tensorop",
         commands=[load_command(name).parser for name in NAMES],
-        params=[version, *get_install_completion_arguments()],
+        params=[version, help, *get_install_completion_arguments()],
         help="Exact normalisations, p-norms and layout ops on tensor files.\n"
         "tensorop COMMAND --help shows a command's flags.",
         epilog="tensorop layernorm x.npy --weight w.npy --bias b.npy -o y.npy",
-        context_settings={"help_option_names": ["-h", "--help"]},
+        add_help_option=False,
     )
     try:
         code: int | None = group.main(argv or ["--help"], "tensorop", standalone_mode=False)
@@ -49,6 +48,12 @@ def run_top_level(argv: Sequence[str]) -> int:
     if code is None:
         raise InputError("the command must come first", "See tensorop --help.")
     return code if argv else InputError.exit_code
+
+
+def _print_help(context: Any, _option: object, asked: bool) -> None:
+    if asked:
+        print(help_text(context.command, {"Naming a tensor": _REFERENCES}))
+        raise Exit
 
 
 def _print_version(_context: object, _option: object, asked: bool) -> None:

@@ -101,7 +101,8 @@ def _infer_backward(call: Call) -> Inference:
 
 GROUPNORM = Op(
     name="groupnorm",
-    summary="Normalise each sample's groups of channels, then scale and shift.",
+    summary="Normalise groups of channels, then scale and shift.\n"
+    "Each sample's group has one mean and rstd; each channel has one weight and bias.",
     example="x.npy --groups 32 --weight w.npy --bias b.npy -o y.npy",
     inputs=(WEIGHT, BIAS),
     params=(
@@ -115,7 +116,7 @@ GROUPNORM = Op(
 
 GROUPNORM_BACKWARD = Op(
     name="groupnorm-backward",
-    summary="The gradients of groupnorm.",
+    summary="The gradients of groupnorm.\nIt gives dx, and with --weight also dweight and dbias.",
     example="x.npy --dy dy.npy --groups 32 --weight w.npy -o grads.h5",
     inputs=(DY, WEIGHT, MEAN, RSTD),
     params=GROUPNORM.params,

@@ -25,7 +25,8 @@ def _infer_backward(call: Call) -> Inference:
 
 LAYERNORM = Op(
     name="layernorm",
-    summary="Normalise over the last axes, then scale and shift.",
+    summary="Normalise over the last axes, then scale and shift.\n"
+    "y = (x - mean) * rstd * weight + bias, where rstd = 1 / sqrt(variance + eps).",
     example="x.npy --weight w.npy --bias b.npy -o y.npy",
     inputs=(WEIGHT, BIAS),
     params=(EPS, AXIS, NORMALIZED_SHAPE),
@@ -35,7 +36,7 @@ LAYERNORM = Op(
 
 LAYERNORM_BACKWARD = Op(
     name="layernorm-backward",
-    summary="The gradients of layernorm.",
+    summary="The gradients of layernorm.\nIt gives dx, and with --weight also dweight and dbias.",
     example="x.npy --dy dy.npy --weight w.npy -o grads.h5",
     inputs=(DY, WEIGHT, MEAN, RSTD),
     params=LAYERNORM.params,

@@ -64,7 +64,7 @@ def _infer(call: Call) -> Inference:
         from tensorop_cli.reductions.p_norm import PNorm
 
         assert is_known(x.shape)
-        return PNorm(axes, power, signed, count_from).work(x.shape, x.dtype)
+        return PNorm(axes, power, signed, count_from).work(x.shape, x.dtype, y.dtype)
 
     y = dense_layout(call.result_dtype(), shape)
     params = {"p": p, "dim": axes, "keepdims": keepdims}
@@ -87,11 +87,17 @@ def _reject_repeats(dims: tuple[int, ...], axes: tuple[int, ...]) -> None:
 
 NORM = Op(
     name="norm",
-    summary="The p-norm over any axes.",
+    summary="The p-norm over any axes.\ny = sum(abs(x)^p)^(1/p).",
     example="x.npy --p 1 --dim 0 -o lengths.npy",
     inputs=(),
     params=(
-        Param("p", number, "NUMBER", "Any real power; 0 counts non-zeros; inf; -inf.", 2.0),
+        Param(
+            "p",
+            number,
+            "NUMBER",
+            "Any real power. 0 counts non-zeros; inf, -inf take the largest, smallest magnitude.",
+            2.0,
+        ),
         Param("dim", _read_dims, "AXES", "An axis, a list such as 0,2, or all. Default: -1."),
         Param("keepdims", bool, "", "Keep the reduced axes, with size 1. Default: kept."),
     ),

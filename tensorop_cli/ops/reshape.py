@@ -89,7 +89,7 @@ def _completed(shape: PartialShape | None, target: PartialShape) -> PartialShape
     )
     if want_all and (have != want if have_all else want % have):
         raise InputError(
-            f"{counts}, and the target {want:,}", "Use -1 for one size to work it out."
+            f"{counts}, but the target has {want:,}", "Use -1 for one size to work it out."
         )
     if want_all or not have_all:
         return sizes
@@ -102,7 +102,7 @@ def _completed(shape: PartialShape | None, target: PartialShape) -> PartialShape
 
 RESHAPE = Op(
     name="reshape",
-    summary="Change the shape, and say whether that is a view or a copy, and why.",
+    summary="Change the shape; say if it is a view or a copy, and why.",
     example="'f32[1,32,12,64]:(24576,64,2048,1)' --to 1,32,768",
     inputs=(TO_FROM,),
     params=(

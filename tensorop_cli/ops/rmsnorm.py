@@ -36,7 +36,8 @@ def _infer_backward(call: Call) -> Inference:
 
 RMSNORM = Op(
     name="rmsnorm",
-    summary="Divide by the root mean square of the last axes, then scale.",
+    summary="Divide by the last axes' root mean square, then scale.\n"
+    "y = x * rstd * weight, where rstd = 1 / sqrt(mean(x^2) + eps).",
     example="x.npy --weight w.npy --eps 1e-6 -o y.npy",
     inputs=(WEIGHT,),
     params=(
@@ -50,7 +51,7 @@ RMSNORM = Op(
 
 RMSNORM_BACKWARD = Op(
     name="rmsnorm-backward",
-    summary="The gradients of rmsnorm.",
+    summary="The gradients of rmsnorm.\nIt gives dx, and with --weight also dweight.",
     example="x.npy --dy dy.npy --weight w.npy -o grads.h5",
     inputs=(DY, WEIGHT, RSTD),
     params=RMSNORM.params,

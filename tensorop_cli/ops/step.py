@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.layout import MAX_RANK, AnyLayout, PartialShape
+from tensorop_cli.core.layout import MAX_RANK, AnyLayout, Layout, PartialShape
 from tensorop_cli.core.text import format_shape
 from tensorop_cli.ops.conventions import FRAMEWORKS, Conventions
 from tensorop_cli.ops.op import Call, Inference, Op
 from tensorop_cli.ops.params import Param, choice, flag_of, float_dtype
 
-LIKE = choice("like", tuple(FRAMEWORKS), "Follow this framework's definitions, shapes and dtypes.")
-OUT_DTYPE = Param("out_dtype", float_dtype, "DTYPE", "Round the main output, once, to this dtype.")
+LIKE = choice("like", tuple(FRAMEWORKS), "Follow this framework's conventions.")
+OUT_DTYPE = Param(
+    "out_dtype", float_dtype, "DTYPE", "Round the main output, once, to f16, bf16, f32 or f64."
+)
 
 
 class Step(NamedTuple):
@@ -49,7 +51,17 @@ class Step(NamedTuple):
     ) -> Inference:
         """`shapes` holds the parameters that came as tensors; None is one of unknown length."""
         params = {**self.params, **{name: ... if s is None else s for name, s in shapes.items()}}
-        return self.op.infer(Call(operands, params, self.like, self.out_dtype))
+        inference = self.op.infer(Call(operands, params, self.like, self.out_dtype))
+        # Data may stand behind inputs that are wholly known, and it cannot take an open shape.
+        if not shapes and all(isinstance(layout, Layout) for layout in operands.values()):
+            for name, layout in inference.outputs.items():
+                if not isinstance(layout, Layout):
+                    raise InputError(
+                        f"{name} would have shape {format_shape(layout.shape)}, though every size "
+                        "of x is known",
+                        "Write a size in place of each ?.",
+                    )
+        return inference
 
 
 def shape_tensor_length(name: str, layout: AnyLayout) -> int | None:

@@ -50,6 +50,8 @@ MISTAKES = [
     ("broadcast x.npy --to 14,17", ["3", "14"]),
     ("permute x.npy --dims 0,1,1", ["1"]),
     ("permute x.npy --dims 1,0", ["3"]),
+    ("reshape x.npy --to ?,?", ["(?, ?)"]),
+    ("broadcast x.npy --to ?,3,14,17", ["(?, 3, 14, 17)"]),
     ("permute x.npy", ["--dims"]),
     ("reshape x.npy", ["--to", "--to-from"]),
     ("reshape x.npy --to 1,024", ["1,024", "1024"]),

@@ -1,0 +1,62 @@
+"""Heavy libraries stay out of the commands that have no need of them."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+
+from tensorop_cli.ops import OPS
+
+OPTIONAL = {"h5py", "hdf5plugin", "ml_dtypes", "dask", "distributed", "zarr", "cupy", "matplotlib"}
+
+ON_LAYOUTS = [
+    "layernorm f32[8,768] --weight f32[768] --bias f32[768]",
+    "rmsnorm bf16[?,768] --like torch",
+    "groupnorm f16[2,32,8,8] --groups 8 --json",
+    "layernorm-backward f32[8,768] --dy f32[8,768]",
+    "rmsnorm-backward f32[...] --dy f32[8,768]",
+    "groupnorm-backward f32[2,32] --dy f32[2,32] --dry-run -o grads.h5",
+    "norm f32[1000000,1000000] --p 0 --like megengine",
+    "broadcast '{2(3),3(1) Float32}' --to-from i64[3]",
+    "reshape f32[1,32,12,64]:(24576,64,2048,1) --to 1,32,768",
+    "permute f32[4,6][::-1] --dims 1,0",
+    "chain f32[4,6] 'permute --dims 1,0' 'reshape --to -1' norm",
+    "inspect f32[4,3]:(1,1)",
+]
+
+SCRIPT = """
+import json, sys
+from tensorop_cli.cli.main import run
+codes = [run(argv) for argv in json.loads(sys.argv[1])]
+print(json.dumps([codes, list(sys.modules)]))
+"""
+
+
+def packages_loaded(lines, folder):
+    """By one fresh process that runs all these commands."""
+    commands = json.dumps([shlex.split(line) for line in lines])
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT, commands], cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    codes, modules = json.loads(done.stdout.splitlines()[-1])
+    assert codes == [0] * len(lines), done.stderr
+    return {module.partition(".")[0] for module in modules}
+
+
+def test_layouts_alone_need_neither_numpy_nor_h5py(tmp_path):
+    assert {line.split()[0] for line in ON_LAYOUTS} == {*OPS, "chain", "inspect"}
+    assert packages_loaded(ON_LAYOUTS, tmp_path) & {"numpy", *OPTIONAL} == set()
+
+
+def test_help_needs_no_heavy_library(tmp_path):
+    loaded = packages_loaded(["--help", "--version", "layernorm --help"], tmp_path)
+    assert loaded & {"numpy", *OPTIONAL} == set()
+
+
+def test_an_npy_job_needs_numpy_alone(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((4, 6), np.float16))
+    lines = ["layernorm x.npy -o y.npy --json", "norm x.npy@bf16 -o z.npy -q"]
+    assert packages_loaded(lines, tmp_path) & {"numpy", "rich", *OPTIONAL} == {"numpy"}
