@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from tensorop_cli.cli.command import (
@@ -84,9 +85,10 @@ def _one(opened: Input, asked: _Asked) -> _Found:
 
 def _many(ref: str, listing: Listing, asked: _Asked) -> _Found:
     tensors, others, readable = [], [], []
+    described = cache(layout_record)
     for entry in listing.entries:
         if entry.layout is not None and entry.problem is None:
-            layout = layout_record(entry.layout)
+            layout = described(entry.layout)
             stored = _storage_record(entry)
             tensors.append({"ref": listing.ref(entry), **layout, "view": False, **stored})
             readable.append(entry)

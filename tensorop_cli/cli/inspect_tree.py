@@ -13,6 +13,7 @@ from tensorop_cli.core.text import format_bytes, format_shape
 from tensorop_cli.engine.record import Record
 
 _BARS = " ▁▂▃▄▅▆▇█"
+_AFTER_A_SLASH = re.compile(r"(?<=/)(?!\Z)")
 _DIGITS = re.compile("[0-9]+")
 # One long name or shape must not push every other row past the edge.
 _WIDEST_NAME, _WIDEST_SHAPE = 48, 24
@@ -104,7 +105,7 @@ def _nested(items: list[Record]) -> _Group:
     root = _Group()
     for item in items:
         # A key of NPZ or safetensors may end in a slash.
-        *groups, name = re.split("(?<=/)(?=.)", item["key"] or "", flags=re.S)
+        *groups, name = _AFTER_A_SLASH.split(item["key"] or "")
         parent = root
         for group in groups:
             child = parent.setdefault(group, _Group())

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tensorop_cli.store.tensor import Storage
 
 
-_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
 
 class Entry(NamedTuple):
@@ -72,7 +72,7 @@ def chunk_warnings(layout: Layout, chunks: Shape | None, memory: int) -> tuple[s
 
 def packing_warnings(attributes: Collection[str]) -> tuple[str, ...]:
     """For the attributes by which netCDF readers turn stored numbers into other values."""
-    found = [name for name in _PACKING if name in attributes]
+    found = [name for name in PACKING if name in attributes]
     if not found:
         return ()
     return (f"has {format_list(found)}, not applied: the stored values are used as they are",)

@@ -20,6 +20,9 @@ class Storage(ABC):
     read at once, or write elements that do not overlap.
     """
 
+    compressed = False
+    """Whether every read decodes, which costs more than keeping a plain copy for a second pass."""
+
     @abstractmethod
     def read(self, layout: Layout, out: HostArray) -> None:
         """Fill `out`, which is C-contiguous and has the layout's shape."""

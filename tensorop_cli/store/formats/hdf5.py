@@ -11,14 +11,15 @@ from contextlib import suppress
 from typing import Any
 
 import h5py
-from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5z
+from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5s, h5z
 
 from tensorop_cli.core.dtypes import BFLOAT16, DTYPES
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout, check_limits
-from tensorop_cli.store.container import Container, Entry, chunk_warnings, packing_warnings
+from tensorop_cli.store.container import PACKING, Container, Entry, chunk_warnings, packing_warnings
 from tensorop_cli.store.formats.hdf5_data import dataset_storage
 from tensorop_cli.store.formats.hdf5_files import LIBRARY_ERRORS, decode, encode, open_file, reason
+from tensorop_cli.store.formats.hdf5_headers import Headers, Likeness
 from tensorop_cli.store.formats.hdf5_types import Element, describe_type
 from tensorop_cli.store.tensor import Storage
 
@@ -50,6 +51,9 @@ _MATLAB_NUMBERS = {
     "single": DTYPES["float32"],
     "logical": DTYPES["uint8"],
 }
+_CONVENTIONS = ("dtype", "MATLAB_class", "MATLAB_empty", *PACKING)
+"""Every attribute that `_with_conventions` looks at."""
+_HEADERS_REMEMBERED = 10_000
 
 _opened = threading.local()
 
@@ -61,6 +65,10 @@ class Hdf5File(Container):
         self._path = path
         self._memory = memory
         self._file = open_file(path)
+        # A walk meets each header once, so a cache that grew on misses would only fill memory.
+        cache = self._file.id.get_mdc_config()
+        cache.lower_hr_threshold = 0.0
+        self._file.id.set_mdc_config(cache)
         self._root = h5g.open(self._file.id, b"/")
         self._types: dict[bytes, Element] = {}
         self.status = os.fstat(self._file.id.get_vfd_handle())
@@ -71,15 +79,25 @@ class Hdf5File(Container):
             top = h5g.open(self._root, encode(group)) if group else self._root
         except LIBRARY_ERRORS:
             return
+        headers = Headers(h5i.get_file_id(top), _CONVENTIONS)
+        described: dict[Likeness | None, Entry] = {}
         # Hard links can lead to one group by many ways, or round in a circle.
         seen = {_address(top): group}
         stack = [(top, group, iter(self._links(top, group)))]
         while stack:
             parent, prefix, links = stack[-1]
-            for name, kind in links:
+            for name, kind, address in links:
                 key = prefix + decode(name)
+                likeness = headers.likeness(address) if kind == h5l.TYPE_HARD else None
+                if likeness in described:
+                    yield Entry(key, *described[likeness][1:])
+                    continue
                 found = self._visit(parent, name, key, kind)
                 if isinstance(found, Entry):
+                    # MATLAB's empty arrays are described by their values.
+                    reusable = found.layout and found.layout.size
+                    if likeness and reusable and len(described) < _HEADERS_REMEMBERED:
+                        described[likeness] = found
                     yield found
                 elif kind != h5l.TYPE_HARD:
                     yield Entry(key, None, "a link to a group", link=_link_text(parent, name, kind))
@@ -113,10 +131,13 @@ class Hdf5File(Container):
         _open_in_thread().discard(self)
         self._file.close()
 
-    def _links(self, group: Any, key: str) -> list[tuple[bytes, int]]:
-        links: list[tuple[bytes, int]] = []
+    def _links(self, group: Any, key: str) -> list[tuple[bytes, int, int]]:
+        """Each link's name and kind, and the address of a hard one's object."""
+        links: list[tuple[bytes, int, int]] = []
         try:
-            group.links.iterate(lambda name, info: links.append((name, info.type)), info=True)
+            group.links.iterate(
+                lambda name, info: links.append((name, info.type, info.u)), info=True
+            )
         except LIBRARY_ERRORS as error:
             raise InputError(
                 f"{self._path} is damaged: cannot list the group /{key}: {reason(error)}"

@@ -1,12 +1,12 @@
 """The values of an HDF5 dataset: read from the file directly where they lie plainly in it."""
 
 import os
-import zlib
 from collections.abc import Iterator
 from itertools import product
 from math import prod
 from typing import Any
 
+import deflate
 import numpy as np
 from h5py import h5d, h5i, h5p, h5s, h5t, h5z
 
@@ -88,6 +88,7 @@ class DatasetStorage(ChunkedStorage):
         super().__init__(dataset.shape, plist.get_chunk() if self._chunked else dataset.shape)
         self.dataset = dataset
         self.name = name
+        self.compressed = plist.get_nfilters() > 0
         # Asking for the stored type itself spares the library's slow conversions.
         self._type = dataset.get_type()
         element = describe_type(self._type)
@@ -123,7 +124,7 @@ class DatasetStorage(ChunkedStorage):
 
 
 class _GzipStorage(DatasetStorage):
-    """Inflates outside the library's lock, so that threads share the work."""
+    """Inflates with libdeflate, which outruns the library's zlib and needs none of its locks."""
 
     def __init__(self, dataset: Any, name: str) -> None:
         super().__init__(dataset, name)
@@ -148,8 +149,8 @@ class _GzipStorage(DatasetStorage):
             origin, inside, place = zip(*parts, strict=True)
             try:
                 skipped_filters, stored = self.dataset.read_direct_chunk(origin)
-                data = b"" if skipped_filters else zlib.decompress(stored, bufsize=size)
-            except (*LIBRARY_ERRORS, MemoryError, zlib.error):
+                data = b"" if skipped_filters else deflate.zlib_decompress(stored, size)
+            except (*LIBRARY_ERRORS, MemoryError, deflate.DeflateError):
                 return False
             if len(data) != size:
                 return False

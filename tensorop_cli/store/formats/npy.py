@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.lib import format as npy_format
 
 from tensorop_cli.core.dtypes import BFLOAT16, DTYPES, DType
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.layout import Layout, check_limits
+from tensorop_cli.core.layout import Layout, Shape, check_limits
 from tensorop_cli.core.text import format_shape, plural
 from tensorop_cli.store.container import Container, Entry, bits_dtype
 from tensorop_cli.store.deferred import DeferredStorage, spool
@@ -68,11 +69,8 @@ def read_header(
     text = peek(fixed, length)
     if len(head) < 12 or len(text) < length:
         raise InputError(f"{name} is truncated: it ends inside its NPY header")
-    # NumPy reads Python 2's long integers too, but prints a warning.
-    text = re.sub(rb"(?<=[0-9])L", b" ", text)
     try:
-        header = io.BytesIO(length.to_bytes(4, "little") + text)
-        shape, fortran, stored = npy_format.read_array_header_2_0(header, _MAX_HEADER_BYTES)
+        shape, fortran, stored = _parse_header(text)
     except Exception:  # Parsing a damaged literal fails in many ways.
         raise InputError(f"{name} is damaged: its NPY header cannot be read") from None
     if any(size < 0 or isinstance(size, bool) for size in shape):
@@ -90,6 +88,15 @@ def read_header(
     return Entry(key, layout, problem, big_endian=stored.byteorder == ">", warnings=warnings), start
 
 
+@lru_cache(maxsize=256)  # The files of a batch, and the members of an NPZ, share a few headers.
+def _parse_header(text: bytes) -> tuple[Shape, bool, np.dtype[Any]]:
+    # NumPy reads Python 2's long integers too, but prints a warning.
+    text = re.sub(rb"(?<=[0-9])L", b" ", text)
+    header = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    return npy_format.read_array_header_2_0(header, _MAX_HEADER_BYTES)
+
+
+@lru_cache(maxsize=256)
 def describe_dtype(stored: np.dtype[Any]) -> tuple[DType | None, str | None]:
     """The dtype, or what the elements are instead; both where only their bits can be read."""
     if stored.hasobject:
@@ -104,6 +111,7 @@ def describe_dtype(stored: np.dtype[Any]) -> tuple[DType | None, str | None]:
     return (DTYPES[name], None) if name in DTYPES else (None, f"an array of {name}")
 
 
+@lru_cache(maxsize=256)
 def make_header(layout: Layout) -> bytes:
     # ml_dtypes and JAX also save bfloat16 as two opaque bytes.
     descr = "<V2" if layout.dtype == BFLOAT16 else np.dtype(layout.dtype.name).str
