@@ -17,6 +17,7 @@ from tensorop_cli.cli.command import (
     switch,
 )
 from tensorop_cli.cli.inspect_geometry import geometry_record
+from tensorop_cli.cli.risk import RISK, risk_record
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.engine.record import Record, input_record, layout_record, new_record
@@ -52,7 +53,7 @@ class _Found(NamedTuple):
 
 def _run(given: Given, progress: Progress | None) -> Record:
     memory = MEMORY.value(given["memory"]) or DEFAULT_MEMORY
-    asked = _Asked(bool(given["stats"]), None, memory, progress)
+    asked = _Asked(bool(given["stats"]), RISK.value(given["risk"]), memory, progress)
     found = []
     for ref in given["refs"]:
         # A shell pattern can name more files than a process may hold open.
@@ -155,6 +156,10 @@ def _value_record(opened: Input, asked: _Asked, done: float, total: int) -> Reco
         summary = summarise(tensor, asked.memory, advance)
         histogram = summary.histogram and summary.histogram._asdict()
         record["stats"] = summary._asdict() | {"histogram": histogram}
+    if asked.risk:
+        record["risk"] = risk_record(tensor, asked.risk, asked.memory)
+    if not asked.stats:
+        advance(1)
     return record
 
 
@@ -172,6 +177,7 @@ COMMAND = Command(
         [
             argument("refs", "REF...", _REFS_HELP, many=True),
             switch("--stats", "Read the values: range, mean, spread, NaN, infinity and zeros."),
+            option(RISK),
             option(MEMORY),
             *report_switches(),
         ],

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from tensorop_cli.cli.command import Report
 from tensorop_cli.cli.inspect_tree import describe_storage, stats_lines, tree
+from tensorop_cli.cli.risk import risk_report
 from tensorop_cli.cli.tables import facts, layout_cells
 from tensorop_cli.cli.terminal import printable
 from tensorop_cli.core.text import format_axes, format_bytes, format_shape, plural
@@ -40,6 +41,9 @@ def inspect_report(record: Record) -> Report:
             if tensor["storage_indices"] and tensor["shape"]:
                 yield "\nThe storage element that each index reads:"
                 yield "\n".join(_picture(tensor["shape"], tensor["storage_indices"]))
+    if any("risk" in tensor for tensor in record["tensors"]):
+        yield ""
+        yield from risk_report(record)
 
 
 def _heading(ref: str, summary: str) -> Text:
