@@ -61,13 +61,14 @@ def parse(parser: TyperCommand, words: Sequence[str]) -> Given:
     try:
         given = parser.make_context(f"tensorop {parser.name}", hidden).params
     except TyperException as error:
-        raise usage_error(error, f"tensorop {parser.name}") from None
+        raise usage_error(error, f"tensorop {parser.name}", parser.epilog) from None
     return {name: _revealed(value) for name, value in given.items()}
 
 
-def usage_error(error: TyperException, command: str) -> InputError:
+def usage_error(error: TyperException, command: str, example: str | None = None) -> InputError:
     message = error.format_message().replace(_NOT_A_FLAG, "")
-    return InputError(message[:1].lower() + message[1:], f"See {command} --help.")
+    hint = f"See {command} --help." + (f" For example: {example}" if example else "")
+    return InputError(message[:1].lower() + message[1:], hint)
 
 
 def argument(name: str, metavar: str, help: str, many: bool = False) -> TyperArgument:

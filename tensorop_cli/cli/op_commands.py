@@ -2,6 +2,7 @@
 
 import shlex
 from functools import cache
+from typing import TYPE_CHECKING
 
 from typer.core import TyperCommand, TyperOption
 
@@ -31,6 +32,9 @@ from tensorop_cli.ops.params import Param, choice, flag_of, positive_integer
 from tensorop_cli.ops.step import LIKE, OUT_DTYPE, Step
 from tensorop_cli.store.targets import COMPRESSIONS
 
+if TYPE_CHECKING:
+    from tensorop_cli.store.parcels import Outbox
+
 _X_HELP = (
     "A tensor (x.npy, acts.h5:block3/x, -) or a layout with no data ('f32[8,768]'). "
     "tensorop --help lists every form."
@@ -46,21 +50,22 @@ _REPEAT = Param(
 
 
 def op_command(op: Op) -> Command:
-    params = [argument("x", "X", _X_HELP), *_step_flags(op), *_job_flags(format_list(op.outputs))]
-    parser = make_parser(op.name, op.summary, op.example, params, "Ops")
+    flags = [*_step_flags(op), *_job_flags(format_list(op.outputs))]
+    x = argument("x", "X", _X_HELP)
+    parser = make_parser(op.name, op.summary, op.example, [x, *flags], "Ops")
     return Command(parser, lambda given, progress: _run(op.name, given, progress), _report)
 
 
-def job_of(command: str, given: Given) -> Job:
+def steps_of(command: str, given: Given) -> list[Step]:
     """`command` is an op or `chain`."""
-    if command in OPS:
-        steps = [Step.read(OPS[command], given)]
-    else:
-        steps = _chain_steps(given)
+    return [Step.read(OPS[command], given)] if command in OPS else _chain_steps(given)
+
+
+def job_of(command: str, given: Given) -> Job:
     return Job(
         command,
         given["x"],
-        tuple(steps),
+        tuple(steps_of(command, given)),
         Settings.read(given),
         outputs=tuple(given["output"] or ()),
         force=bool(given["force"]),
@@ -71,8 +76,14 @@ def job_of(command: str, given: Given) -> Job:
     )
 
 
+def run_op(
+    job: Job, given: Given, progress: Progress | None, outbox: "Outbox | None" = None
+) -> Record:
+    return run_job(job, progress, review_of(given, progress), outbox)
+
+
 def _run(command: str, given: Given, progress: Progress | None) -> Record:
-    return run_job(job_of(command, given), progress, review_of(given, progress))
+    return run_op(job_of(command, given), given, progress)
 
 
 def _report(record: Record) -> Report:

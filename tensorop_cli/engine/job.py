@@ -59,9 +59,14 @@ class Outcome(NamedTuple):
     plans: list[dict[str, object]]
     timing: dict[str, object]
     warnings: list[str]
+    cluster: dict[str, object] | None = None
 
 
 def infer_job(job: Job, reader: Reader) -> Inferred:
+    if job.repeat and job.settings.scheduler is not None:
+        raise InputError(
+            "--repeat times a kernel in this machine's memory", "Leave out --scheduler."
+        )
     x = reader.open(job.x)
     layout, steps = x.layout, []
     for number, step in enumerate(job.steps, 1):

@@ -26,14 +26,16 @@ def error_record(command: str | None, error: TensorOpError) -> Record:
 def exit_code(record: Record) -> int:
     if "error" in record:
         return int(record["error"]["exit_code"])
-    return 1 if record["status"] == "mismatch" else 0
+    return int(record.get("exit_code", record["status"] == "mismatch"))
 
 
 def job_record(inferred: Inferred, outcome: Outcome | None, total_s: float) -> Record:
     job, steps = inferred.job, inferred.steps
     is_chain = job.command != steps[0].step.op.name
     inputs = {"x": inferred.x} | ({} if is_chain else dict(steps[0].sides))
-    outputs = {name: {"ref": None} | each for name, each in _output_records(steps[-1]).items()}
+    outputs: dict[str, Record] = {
+        name: {"ref": None, **each} for name, each in _output_records(steps[-1]).items()
+    }
     # An output is a view of x only if every step on the way to it is one.
     verdicts = [each.inference.is_view for each in steps]
     for output in outputs.values():
@@ -62,6 +64,8 @@ def job_record(inferred: Inferred, outcome: Outcome | None, total_s: float) -> R
         "notes": [] if is_chain else list(steps[0].inference.notes),
         "warnings": list(dict.fromkeys(warnings + (outcome.warnings if outcome else []))),
     }
+    if outcome and outcome.cluster:
+        record["cluster"] = outcome.cluster
     if is_chain:
         record["steps"] = [_step_record(each) for each in steps]
     return record

@@ -31,7 +31,7 @@ class Runtime(ExitStack):
     ) -> None:
         super().__init__()
         self.settings = settings
-        self.backend = open_backend(settings)
+        self.backend = open_backend(settings, in_memory)
         self.in_memory = in_memory
         self.dry_run = dry_run
         self.progress = progress
@@ -42,6 +42,8 @@ class Runtime(ExitStack):
         self.kernels: Counter[str] = Counter()
         """How many tiles of arithmetic each kernel ran."""
         self.warnings: dict[str, None] = {}
+        self.remote: Callable[[Plan], Executor] | None = None
+        """Makes the executors, if the tiles are to run on other machines."""
         self._scratch = self.enter_context(Scratch(settings.memory // BUDGET_SHARES))
 
     def scratch(self, dtype: DType, shape: Shape) -> Tensor:
@@ -52,4 +54,6 @@ class Runtime(ExitStack):
         return self._scratch.tensor(dtype, shape)
 
     def executor(self, plan: Plan, far_output: bool) -> Executor:
+        if self.remote is not None:
+            return self.remote(plan)
         return ThreadExecutor(self.backend, plan.workers, far_output)

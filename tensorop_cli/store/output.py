@@ -4,13 +4,15 @@ import errno
 import os
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
 
 from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.store.detect import format_of
+from tensorop_cli.store.parcels import Options as Options
+from tensorop_cli.store.parcels import Parcel
+from tensorop_cli.store.reader import Reader
 from tensorop_cli.store.source import Source
 from tensorop_cli.store.staging import Staging, remove
 from tensorop_cli.store.targets import Target
@@ -19,19 +21,13 @@ from tensorop_cli.store.tensor import Tensor
 _COPY_BYTES = 8 << 20
 
 
-class Options(NamedTuple):
-    force: bool
-    in_place: bool
-    compress: str | None
-    provenance: Mapping[str, object]
-
-
 class Output(ExitStack, ABC):
     """`path` has its links resolved; `name` is the path as it was typed."""
 
     compressions: tuple[str, ...] = ()
     adds_in_place = False
     takes_turns = True
+    has_many_writers = False
 
     def __init__(self, path: str, layouts: Mapping[Target, Layout], options: Options) -> None:
         super().__init__()
@@ -43,7 +39,10 @@ class Output(ExitStack, ABC):
         self.nbytes = sum(layout.nbytes for layout in layouts.values())
         self.finished = ""
         """The staged file that `publish` renames."""
+        self.parcels: Sequence[Parcel] = ()
+        """The tensors, if other jobs have made them. They are not this output's to remove."""
         self._seen: tuple[int, ...] | None = None
+        self._packed = False
 
     def check_tensors(self) -> list[str]:
         """Refuse what the format cannot hold. Returns warnings."""
@@ -66,11 +65,33 @@ class Output(ExitStack, ABC):
     def assemble(self, staging: Staging) -> None:
         """Make `finished` the whole new file, with all that the old one held."""
 
+    def pack(self, staging: Staging) -> Parcel:
+        """Finish the file as if there were no old one, and leave it for another to publish."""
+        self._packed = True
+        self.assemble(staging)
+        return Parcel(self.path, self.finished, self.layouts, self.options)
+
+    def unpack(self, staging: Staging) -> None:
+        """Make `finished` of the parcels and of all that the old file holds."""
+        (parcel,) = self.parcels
+        if not self.existing_size():
+            self.finished = parcel.staged
+            return
+        with Reader(_COPY_BYTES) as reader:
+            for target, layout in self.layouts.items():
+                made = reader.open(f"{parcel.staged}:{target.key}@{layout.dtype.short}").tensor
+                assert made is not None
+                _copy_dense(made, self.create(target, None, staging))
+        self.assemble(staging)
+
     def prepare(self, staging: Staging) -> None:
         """Do all that is slow or may fail, and change no target. It is this job's turn."""
         self._seen = _fingerprint(self.path)
         self.check_existing()
-        self.assemble(staging)
+        if self.parcels:
+            self.unpack(staging)
+        else:
+            self.assemble(staging)
         if self._seen is not None:
             _keep_permissions(self.path, self.finished)
             flush(self.finished)
@@ -89,7 +110,7 @@ class Output(ExitStack, ABC):
     def new_path(self, staging: Staging) -> str:
         """An unused name. Whatever has it when this output closes is removed."""
         path = staging.new_path()
-        self.callback(remove, path)
+        self.callback(self._discard, path)
         return path
 
     def new_file(self, staging: Staging) -> tuple[str, int]:
@@ -100,12 +121,12 @@ class Output(ExitStack, ABC):
         return path, descriptor
 
     def refuse_replacing(self, target: Target) -> None:
-        if not self.options.force:
+        if not self.options.force and (self.path, target.key) not in self.options.replaceable:
             raise InputError(f"{target.ref} already exists", "Pass --force to replace it.")
 
     def existing_size(self) -> int:
         """An empty file, as mktemp leaves, is as good as none to a container."""
-        return os.path.getsize(self.path) if os.path.isfile(self.path) else 0
+        return os.path.getsize(self.path) if not self._packed and os.path.isfile(self.path) else 0
 
     def open_existing(self) -> Source:
         """The container that is there now, which must be of the format its suffix promises."""
@@ -118,6 +139,18 @@ class Output(ExitStack, ABC):
                 "Move it away, or write to another file.",
             )
         return source
+
+    def _discard(self, path: str) -> None:
+        if not (self._packed and path == self.finished):
+            remove(path)
+
+
+def _copy_dense(source: Tensor, target: Tensor) -> None:
+    dtype, size = target.layout.dtype, target.layout.size
+    step = _COPY_BYTES // dtype.itemsize
+    for start in range(0, size, step):
+        block = Layout(dtype, (min(step, size - start),), (1,), start)
+        target.storage.write(block, source.view(block).load())
 
 
 def copy_bytes(source: int, start: int, count: int, target: int, position: int) -> None:

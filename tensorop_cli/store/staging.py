@@ -6,7 +6,6 @@ process dies, so the next job knows what was abandoned, and lists only this fold
 
 import errno
 import fcntl
-import itertools
 import os
 import re
 import stat
@@ -24,14 +23,19 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Staging:
-    """A share of the hidden folder in `parent`, for any number of threads."""
+    """A share of the hidden folder in `parent`, for any number of threads.
 
-    def __init__(self, parent: str) -> None:
+    One that is given the `marker` of another process's share is not opened: it only names files.
+    """
+
+    def __init__(self, parent: str, marker: str | None = None) -> None:
         self.parent = parent
-        self.folder = _hidden_folder(parent)
-        self._marker = f"{self.folder}/job-{os.urandom(8).hex()}"
+        self.marker = marker or f"{_hidden_folder(parent)}/job-{os.urandom(8).hex()}"
+        self.folder = os.path.dirname(self.marker)
         self._descriptor: int | None = None
-        self._numbers = itertools.count()
+
+    def new_path(self) -> str:
+        return f"{self.marker}.{int.from_bytes(os.urandom(8))}.partial"
 
     def open(self) -> None:
         while self._descriptor is None:
@@ -39,12 +43,9 @@ class Staging:
             with suppress(FileNotFoundError):  # The last job to leave has just removed the folder.
                 if not made:
                     self._check_folder()
-                self._descriptor = _claim(self._marker, wait=True)
+                self._descriptor = _claim(self.marker, wait=True)
                 if not made:
                     self._sweep()
-
-    def new_path(self) -> str:
-        return f"{self._marker}.{next(self._numbers)}.partial"
 
     @contextmanager
     def turn(self, path: str) -> Iterator[None]:
@@ -59,7 +60,7 @@ class Staging:
             os.close(descriptor)
 
     def close(self) -> None:
-        remove(self._marker)
+        remove(self.marker)
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
@@ -98,7 +99,7 @@ class Staging:
             if match := re.fullmatch(rf"({_MARKER})(\.[0-9]+\.partial)?", name):
                 owned.setdefault(f"{self.folder}/{match[1]}", []).append(f"{self.folder}/{name}")
         if self._descriptor is not None:
-            owned.pop(self._marker, None)
+            owned.pop(self.marker, None)
         for marker, paths in owned.items():
             with suppress(OSError):  # Another user's, and not ours to clear.
                 if (descriptor := _claim(marker, wait=False)) is not None:
@@ -126,6 +127,14 @@ class Stagings(ExitStack):
                 self.callback(self._by_parent[parent].close)
             self._by_parent[parent].open()
             return self._by_parent[parent]
+
+    @property
+    def folders(self) -> int:
+        return len(self._by_parent)
+
+    def close(self) -> None:
+        super().close()
+        self._by_parent.clear()
 
 
 def is_being_changed(path: str) -> bool:

@@ -54,7 +54,7 @@ def _resolve(spec: str, names: Sequence[str]) -> list[Target]:
         raise InputError(f"the output {spec!r} holds a NUL character")
     name, ref = _split_name(spec, names)
     path, key = _split_key(os.path.expanduser(ref))
-    format_name = _format_by_suffix(path) or ("NPY" if is_stream(path) else None)
+    format_name = format_by_suffix(path) or ("NPY" if is_stream(path) else None)
     if format_name is None:
         raise _unknown_suffix(path)
     if format_name not in _KEYED:
@@ -99,12 +99,12 @@ def _split_key(ref: str) -> tuple[str, str | None]:
         while folder and not os.path.isdir(folder):
             folder = os.path.dirname(folder)
         for colon in re.finditer(":", ref):
-            if colon.start() > len(folder) and _format_by_suffix(ref[: colon.start()]):
+            if colon.start() > len(folder) and format_by_suffix(ref[: colon.start()]):
                 return ref[: colon.start()].rstrip("/"), ref[colon.end() :]
-    return ref.rstrip("/") if _format_by_suffix(ref) == "Zarr" else ref, None
+    return ref.rstrip("/") if format_by_suffix(ref) == "Zarr" else ref, None
 
 
-def _format_by_suffix(path: str) -> str | None:
+def format_by_suffix(path: str) -> str | None:
     suffix = os.path.splitext(path.rstrip("/"))[1].lower()
     return None if path.endswith("/") and suffix != ".zarr" else _FORMATS.get(suffix)
 

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tensorop_cli.core.errors import InputError, MachineError
@@ -11,7 +11,8 @@ from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.core.text import format_bytes, format_list
 from tensorop_cli.store.flat import write_error
 from tensorop_cli.store.formats.single import SingleOutput, StreamOutput
-from tensorop_cli.store.output import Options, Output
+from tensorop_cli.store.output import Output
+from tensorop_cli.store.parcels import Options, Outbox, Parcel
 from tensorop_cli.store.staging import Stagings
 from tensorop_cli.store.targets import COMPRESSIONS, Target, is_stream
 from tensorop_cli.store.tensor import Tensor
@@ -21,7 +22,8 @@ class Transaction(ExitStack):
     """Leaving it without `commit` changes no target and leaves no temporary file.
 
     Tensors are written with no lock held. Jobs take turns only to commit. `stagings`, where
-    given, is shared with other transactions and is the caller's to close.
+    given, is shared with other transactions and is the caller's to close. If it is an outbox, the
+    commit only leaves parcels there, which `deliver` publishes.
     """
 
     def __init__(
@@ -32,10 +34,12 @@ class Transaction(ExitStack):
         in_place: bool,
         compress: str | None,
         provenance: Mapping[str, object],
-        stagings: Stagings | None = None,
+        stagings: Stagings | Outbox | None = None,
     ) -> None:
         super().__init__()
         self._options = Options(force, in_place, compress, provenance)
+        if isinstance(stagings, Outbox):
+            self._options = self._options._replace(replaceable=stagings.replaceable)
         self._parts = ExitStack()
         self._stagings = stagings or self._parts.enter_context(Stagings())
         self._warnings: list[str] | None = None
@@ -86,28 +90,24 @@ class Transaction(ExitStack):
         # What a pipe has taken cannot be called back, and it may close early: so it goes first.
         for stream in self._streams:
             stream.send()
+        if isinstance(self._stagings, Stagings):
+            _publish(self._files, self._stagings)
+            return
         for file in self._files:
-            file.release_inputs()
-        with ExitStack() as turns:
-            for file in self._files:
-                with _writing(file):
-                    staging = self._stagings.beside(file.path)
-                    if file.takes_turns:
-                        turns.enter_context(staging.turn(file.path))
-                        turns.callback(file.close)
-                    file.prepare(staging)
-            for file in self._files:
-                file.confirm()
-            with _signals_held():
-                for file in self._files:
-                    with _writing(file):
-                        file.publish()
+            with _writing(file):
+                self._stagings.parcels.append(file.pack(self._stagings.beside(file.path)))
+
+    def shared_markers(self) -> list[str]:
+        """A new file beside each output that other machines can help to write."""
+        shared = [file for file in self._files if file.has_many_writers]
+        return [self._stagings.beside(file.path).marker for file in shared]
 
     def _clean_up(self) -> None:
-        if self._outputs:
-            with _signals_held(), self._parts:
-                for output in (*self._files, *self._streams):
-                    self._parts.callback(output.close)
+        # An outbox's owner removes whatever is left in it.
+        ours = bool(self._outputs) and isinstance(self._stagings, Stagings)
+        with _signals_held(ours), self._parts:
+            for output in (*self._files, *self._streams):
+                self._parts.callback(output.close)
 
     def _check_flags(self) -> list[str]:
         compress = self._options.compress
@@ -157,6 +157,54 @@ class Transaction(ExitStack):
                     f"and {folder} has {format_bytes(free)} free",
                     hint,
                 )
+
+
+def deliver(
+    parcels: Sequence[Parcel], stagings: Stagings, announce: Callable[[Mapping[str, str]], None]
+) -> None:
+    """Publish them together or not at all. Only an HDF5 file takes more than one.
+
+    Just before, `announce` is told the staged file that each path will be renamed from.
+    """
+    by_file: dict[str, list[Parcel]] = {}
+    for parcel in parcels:
+        by_file.setdefault(parcel.path, []).append(parcel)
+    with ExitStack() as stack:
+        files = []
+        for path, own in sorted(by_file.items()):
+            layouts = {target: layout for each in own for target, layout in each.layouts.items()}
+            replaceable = frozenset(
+                (path, target.key)
+                for each in own
+                for target in each.layouts
+                if each.options.force or (path, target.key) in each.options.replaceable
+            )
+            options = own[0].options._replace(force=False, replaceable=replaceable)
+            files.append(stack.enter_context(_output_class(layouts)(path, layouts, options)))
+            files[-1].parcels = own
+        _publish(files, stagings, lambda: announce({file.path: file.finished for file in files}))
+
+
+def _publish(
+    files: Sequence[Output], stagings: Stagings, announce: Callable[[], None] = lambda: None
+) -> None:
+    for file in files:
+        file.release_inputs()
+    with ExitStack() as turns:
+        for file in files:
+            with _writing(file):
+                staging = stagings.beside(file.path)
+                if file.takes_turns:
+                    turns.enter_context(staging.turn(file.path))
+                    turns.callback(file.close)
+                file.prepare(staging)
+        announce()
+        for file in files:
+            file.confirm()
+        with _signals_held(len(files) > 1 or any(file.takes_turns for file in files)):
+            for file in files:
+                with _writing(file):
+                    file.publish()
 
 
 def _output_class(layouts: Mapping[Target, Layout]) -> type[Output]:
@@ -216,9 +264,9 @@ def _writing(file: Output) -> Iterator[None]:
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
+def _signals_held(needed: bool) -> Iterator[None]:
     """Put off Ctrl-C and SIGTERM over a few renames or removals that belong together."""
-    if threading.current_thread() is not threading.main_thread():
+    if not needed or threading.current_thread() is not threading.main_thread():
         yield
         return
     heard: list[int] = []

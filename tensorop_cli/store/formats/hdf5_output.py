@@ -71,6 +71,10 @@ class Hdf5Output(Output):
         if not (self.options.in_place and self.existing_size()):
             super().prepare(staging)
             return
+        if self.parcels:
+            (parcel,) = self.parcels
+            self._staged = self._open(parcel.staged, "r")
+            self._datasets = {each: self._staged[encode(each.key or "")] for each in self.layouts}
         self._live = open_file(self.name, writable=True)
         self.callback(_close_quietly, self._live)
         self._check_keys(self._live)
@@ -85,17 +89,7 @@ class Hdf5Output(Output):
 
     def assemble(self, staging: Staging) -> None:
         if self.existing_size():
-            source = self.enter_context(self.open_existing())
-            try:
-                # HDF5's own kind of lock: no program starts to write what is about to be replaced.
-                fcntl.flock(source.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise locked_error(self.name, in_place=False) from None
-            except OSError:
-                pass  # A file system without locks.
-            self.finished, descriptor = self.new_file(staging)
-            copy_bytes(source.descriptor, 0, source.size or 0, descriptor, 0)
-            merged = self._open(self.finished, "r+")
+            merged = self._open_copy(staging)
             # Removed first, so that the new tensors take their room.
             for target in self.layouts:
                 _unlink(merged, target)
@@ -103,6 +97,25 @@ class Hdf5Output(Output):
                 _link(merged, target, self._transfer(target, merged))
             merged.close()
         self._staged.close()
+
+    def unpack(self, staging: Staging) -> None:
+        """However many parcels there are, the old file is copied once."""
+        if self.existing_size():
+            merged = self._open_copy(staging)
+            for target in self.layouts:
+                _unlink(merged, target)
+        elif len(self.parcels) == 1:
+            self.finished = self.parcels[0].staged
+            return
+        else:
+            self.finished = self.new_path(staging)
+            merged = self._open(self.finished, "x")
+        for parcel in self.parcels:
+            with h5py.File(parcel.staged, "r", locking=False) as file:
+                for target in parcel.layouts:
+                    key = encode(target.key or "")
+                    h5py.h5o.copy(file.id, key, merged.id, key, lcpl=_link_settings(target))
+        merged.close()
 
     def confirm(self) -> None:
         if self._live is None:
@@ -121,6 +134,20 @@ class Hdf5Output(Output):
         file = h5py.File(path, mode, locking=False, **settings)
         self.callback(_close_quietly, file)
         return file
+
+    def _open_copy(self, staging: Staging) -> Any:
+        """Make `finished` a copy of the old file, and open it."""
+        source = self.enter_context(self.open_existing())
+        try:
+            # HDF5's own kind of lock: no program starts to write what is about to be replaced.
+            fcntl.flock(source.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise locked_error(self.name, in_place=False) from None
+        except OSError:
+            pass  # A file system without locks.
+        self.finished, descriptor = self.new_file(staging)
+        copy_bytes(source.descriptor, 0, source.size or 0, descriptor, 0)
+        return self._open(self.finished, "r+")
 
     def _check_keys(self, file: Any) -> None:
         for target in self.layouts:
@@ -200,10 +227,15 @@ def _follow(group: Any, name: str) -> Any:
 
 
 def _link(file: Any, target: Target, dataset: Any) -> None:
+    h5py.h5o.link(dataset.id, file.id, encode(target.key or ""), lcpl=_link_settings(target))
+
+
+def _link_settings(target: Target) -> Any:
     links = h5p.create(h5p.LINK_CREATE)
     links.set_create_intermediate_group(True)
-    links.set_char_encoding(h5py.h5t.CSET_ASCII if target.ref.isascii() else h5py.h5t.CSET_UTF8)
-    h5py.h5o.link(dataset.id, file.id, encode(target.key or ""), lcpl=links)
+    is_ascii = (target.key or "").isascii()
+    links.set_char_encoding(h5py.h5t.CSET_ASCII if is_ascii else h5py.h5t.CSET_UTF8)
+    return links
 
 
 def _unlink(file: Any, target: Target) -> None:

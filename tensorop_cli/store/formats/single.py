@@ -31,6 +31,9 @@ class SingleOutput(Output):
         self.finished, descriptor = self.new_file(staging)
         return _begin(descriptor, self.name, target, self.layouts[target])
 
+    def unpack(self, staging: Staging) -> None:
+        self.finished = self.parcels[0].staged
+
     def confirm(self) -> None:
         self.check_existing()
 

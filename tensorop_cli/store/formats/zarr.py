@@ -114,6 +114,10 @@ class ZarrStorage(ChunkedStorage):
         self._name = name
         self._shared_chunks = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a cluster's workers. They write whole chunks, so need not share the lock."""
+        return ZarrStorage, (self._array, self._name)
+
     def read_selection(self, selection: Selection, out: HostArray) -> None:
         try:
             values = np.asarray(self._array[selection])

@@ -27,6 +27,7 @@ from tensorop_cli.store.tensor import Tensor
 class ZarrOutput(Output):
     compressions = ("gzip", "zstd")
     adds_in_place = True
+    has_many_writers = True
 
     def __init__(self, path: str, layouts: Mapping[Target, Layout], options: Options) -> None:
         super().__init__(path, layouts, options)
@@ -76,12 +77,16 @@ class ZarrOutput(Output):
         return Tensor(ZarrStorage(array, target.ref), layout)
 
     def prepare(self, staging: Staging) -> None:
+        if self.parcels:
+            self.finished = self.parcels[0].staged
         for target in self.layouts:
             key, replaces = self._part_to_move(target)
             self._moves[key] = self.new_path(staging) if replaces else None
-            if replaces:
-                for folder, _, names in os.walk(os.path.join(self.finished, key)):
-                    for name in names:
+            for folder, _, names in os.walk(os.path.join(self.finished, key)):
+                for name in names:
+                    if name.endswith(".partial"):  # Of a chunk whose worker was killed.
+                        os.unlink(os.path.join(folder, name))
+                    elif replaces:
                         flush(os.path.join(folder, name))
 
     def confirm(self) -> None:

@@ -1,0 +1,1 @@
+"""Running many commands, side by side, with the results of running them in order."""

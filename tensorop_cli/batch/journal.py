@@ -1,0 +1,253 @@
+"""What a batch has written, and from what, so that `--resume` can tell what is left to do.
+
+A file is known by its stamp: inode, size and time of change, which a rename keeps. A write is
+noted just before its rename, under the stamp that it will have. A note therefore counts only if
+the rename happened and nothing has touched the file since, wherever the batch was killed.
+
+A container's stamp changes with each tensor that is added. `files` leads from its present stamp
+back to its origin, the stamp that it had when another program last wrote it.
+"""
+
+import os
+import sqlite3
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from hashlib import blake2b
+from typing import NamedTuple
+
+from tensorop_cli.batch.places import Place
+from tensorop_cli.core.errors import InputError, MachineError
+
+_APPLICATION_ID = int.from_bytes(b"top1")
+_NO_LIMIT = 2**62
+_SET_UP = f"""
+PRAGMA synchronous = OFF;
+PRAGMA journal_mode = WAL;
+PRAGMA cache_size = -512;
+PRAGMA application_id = {_APPLICATION_ID};
+CREATE TABLE IF NOT EXISTS writes (
+    path, key, job, number, origin, inputs, outputs, matched, PRIMARY KEY (path, key, job)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS keyed_writes ON writes (path, number) WHERE key != x'';
+CREATE TABLE IF NOT EXISTS files (path, stamp, origin, last, PRIMARY KEY (path, stamp))
+WITHOUT ROWID;
+CREATE TEMP TABLE reached (path, key, number, PRIMARY KEY (path, key, number)) WITHOUT ROWID;
+"""
+
+
+class Receipt(NamedTuple):
+    """A command, and the version of each of its inputs."""
+
+    job: str
+    inputs: str
+
+    @property
+    def version(self) -> str:
+        """That of its outputs. A job that is done again makes the same one."""
+        return digest(self.job, self.inputs)
+
+
+class Written(NamedTuple):
+    receipt: Receipt
+    places: Sequence[Place]
+    matched: bool
+
+
+class State(NamedTuple):
+    """The writes that a file holds are those with its `origin`, up to number `last`."""
+
+    stamp: str
+    origin: str
+    last: int
+
+
+class _Version(NamedTuple):
+    """`number` is that of the batch's write which made it, and 0 if the batch did not."""
+
+    text: str
+    number: int = 0
+    reached: bool = False
+    """Whether this run has come past the line that made it."""
+
+
+class Journal(ExitStack):
+    """An empty `path` keeps it only for this run."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = path
+        with self._using(), ExitStack() as opening:
+            self._db = sqlite3.connect(path, timeout=0)
+            opening.callback(self._db.close)
+            # With this lock a log needs no shared memory, so it works on a network file system.
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            (owner,) = self._db.execute("PRAGMA application_id").fetchone()
+            if owner != _APPLICATION_ID and self._db.execute("PRAGMA page_count").fetchone()[0] > 1:
+                raise MachineError(f"{path} is not a journal", "Name another file with --journal.")
+            self._db.executescript(_SET_UP)
+            (last,) = self._db.execute("SELECT ifnull(max(number), 0) FROM writes").fetchone()
+            self.push(opening.pop_all())
+        self._before_this_run = self._last = int(last)
+
+    def receipt(self, job: str, reads: Sequence[Place], coming: Mapping[Place, str]) -> Receipt:
+        """`coming` has the versions of inputs that are not yet published."""
+        with self._using():
+            return Receipt(
+                job, " ".join([coming.get(at) or self._version(at).text for at in reads])
+            )
+
+    def is_done(self, receipt: Receipt, reads: Sequence[Place], writes: Sequence[Place]) -> bool:
+        """Refuses a job that is not done, but whose input the batch itself has since replaced."""
+        with self._using(), self._db:
+            query = (
+                "SELECT number, inputs, outputs, matched FROM writes "
+                "WHERE path = ? AND key = ? AND job = ?"
+            )
+            found = {
+                place: row
+                for place in writes
+                if (row := self._db.execute(query, (*_columns(place), receipt.job)).fetchone())
+            }
+            if not found:
+                return False
+            number, inputs, outputs, matched = max(found.values())
+            made = {place: self._version(place) for place in found if found[place][0] == number}
+            intact = [place for place, version in made.items() if version.number == number]
+            gone, changed = [], False
+            for place, then, now in zip(reads, inputs.split(), receipt.inputs.split(), strict=True):
+                if then != now and _is_later(self._version(place), number):
+                    gone.append(place)
+                else:
+                    changed |= then != now
+            if gone:
+                # The job cannot be done again, so outputs that later lines replaced will do.
+                complete = sum(_is_later(version, number) for version in made.values()) == outputs
+            else:
+                complete = len(intact) == outputs and matched
+            if complete and not changed:
+                rows = [(*_columns(place), number) for place in intact]
+                self._db.executemany("INSERT OR IGNORE INTO reached VALUES (?, ?, ?)", rows)
+                return True
+            # Once another program has written a container, any of its tensors may be the result.
+            gone += [at for at in made if at.key and at in reads and self._is_foreign(at, inputs)]
+        if gone:
+            raise InputError(
+                f"this line cannot be done again: the batch has replaced its input {gone[0].name}",
+                "Restore the input, and run the batch without --resume.",
+            )
+        return False
+
+    def may_replace(self, place: Place) -> bool:
+        """Whether an earlier run of the batch wrote here, and this one has not yet."""
+        with self._using():
+            query = "SELECT 1 FROM writes WHERE path = ? AND key = ? LIMIT 1"
+            known = self._db.execute(query, _columns(place)).fetchone()
+            return bool(known) and not self._version(place).reached
+
+    def claim(self, place: Place) -> None:
+        """Notes only that the batch writes here."""
+        with self._using(), self._db:
+            query = "REPLACE INTO writes VALUES (?, ?, '', 0, '', '', 1, 0)"
+            self._db.execute(query, _columns(place))
+
+    def state(self, path: str) -> State:
+        stamp = stamp_of(path)
+        query = "SELECT origin, last FROM files WHERE path = ? AND stamp = ?"
+        with self._using():
+            row = self._db.execute(query, (os.fsencode(path), stamp)).fetchone()
+        return State(stamp, *(row or (stamp, _NO_LIMIT)))
+
+    def note(
+        self, jobs: Sequence[Written], stamps: Mapping[str, str], containers: Mapping[str, State]
+    ) -> None:
+        """`stamps` are those that the files will have; `containers` are as they were before."""
+        origins = dict(stamps)
+        with self._using(), self._db:
+            for path, before in containers.items():
+                origins[path] = self._carry_on(path, before, stamps[path], self._last + len(jobs))
+            for (job, inputs), places, matched in jobs:
+                self._last += 1
+                rows = [
+                    (*_columns(at), job, self._last, origins[at.path], inputs, len(places), matched)
+                    for at in places
+                ]
+                self._db.executemany("REPLACE INTO writes VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def _carry_on(self, path: str, before: State, stamp: str, last: int) -> str:
+        """Has the container's next stamp lead to the same origin, which is returned."""
+        name, known = os.fsencode(path), before.last != _NO_LIMIT
+        origin = before.origin if known else f"+{before.stamp}"
+        # Writes that were noted and never published must not pass for part of the new file.
+        self._db.execute(
+            "UPDATE writes SET origin = '' WHERE path = ? AND number > ? AND key != x''",
+            (name, before.last if known else 0),
+        )
+        self._db.execute("DELETE FROM files WHERE path = ? AND stamp != ?", (name, before.stamp))
+        self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?)", (name, stamp, origin, last))
+        return origin
+
+    def _version(self, place: Place) -> _Version:
+        """That of the latest write to the place, or to any key under it."""
+        state, (path, key) = self.state(place.path), _columns(place)
+        rows = self._db.execute(
+            "SELECT number, key, job, inputs FROM writes "
+            "WHERE path = ? AND key >= ? AND key < ? AND origin = ? AND +number <= ?",
+            (path, key, key + b"0" if key else b"\xff" * 2, state.origin, state.last),
+        )
+        inside = (row for row in rows if not key or row[1] == key or row[1][len(key)] == ord("/"))
+        latest = max(inside, default=None)
+        if latest is None:
+            return _Version(state.origin.removeprefix("+"))
+        number, key, job, inputs = latest
+        query = "SELECT 1 FROM reached WHERE path = ? AND key = ? AND number = ?"
+        reached = (
+            number > self._before_this_run
+            or self._db.execute(query, (path, key, number)).fetchone()
+        )
+        return _Version(Receipt(job, inputs).version, number, bool(reached))
+
+    def _is_foreign(self, place: Place, inputs: str) -> bool:
+        version = self._version(place)
+        return not version.number and version.text not in inputs.split()
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            hint = "Name another file with --journal."
+            if error.sqlite_errorname == "SQLITE_BUSY":
+                raise MachineError(
+                    f"another batch is using the journal {self._path}", hint
+                ) from None
+            raise MachineError(f"cannot use the journal {self._path}: {error}", hint) from None
+
+
+def digest(*texts: str) -> str:
+    return blake2b(os.fsencode("\0".join(texts)), digest_size=12).hexdigest()
+
+
+def stamp_of(path: str) -> str:
+    """Of a folder, it covers all the files in it."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "absent"
+    if not stat.S_ISDIR(status.st_mode):
+        return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
+    total = 0
+    for folder, _, names in os.walk(path):
+        for name in names:
+            inner = os.path.join(folder, name)
+            total ^= int(digest(inner[len(path) :], stamp_of(inner)), 16)
+    return f"{total:x}"
+
+
+def _is_later(version: _Version, number: int) -> bool:
+    """Whether the batch made it at that write or after, on a line still ahead of this run."""
+    return version.number >= number and not version.reached
+
+
+def _columns(place: Place) -> tuple[bytes, bytes]:
+    return os.fsencode(place.path), os.fsencode(place.key)

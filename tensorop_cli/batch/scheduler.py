@@ -1,0 +1,175 @@
+"""Starting jobs as their inputs allow, and handing them to the publisher in order.
+
+Workers change no target, so a job need wait only for the earlier ones that write where it reads
+or writes. Whatever the order of the work, the files change in the order of the lines.
+"""
+
+import heapq
+import os
+from collections import Counter, deque
+from collections.abc import Callable
+
+from tensorop_cli.batch.crews import Crew
+from tensorop_cli.batch.jobs import Call, Done, Job, Task, failed, skipped
+from tensorop_cli.batch.journal import Journal, digest
+from tensorop_cli.batch.lines import Line
+from tensorop_cli.batch.places import Place, PlaceMap, place_of, read_of, real_path
+from tensorop_cli.batch.publisher import Publisher
+from tensorop_cli.core.errors import TensorOpError, as_error
+from tensorop_cli.store.parcels import Outbox
+
+# How far the work may run ahead of the oldest unfinished line.
+_LINES_AHEAD_PER_WORKER = 16
+_PATIENCE_S = 0.02
+
+
+class Scheduler:
+    """`folder` is the working directory, if the workers have another."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        publisher: Publisher,
+        journal: Callable[[], Journal] | None,
+        *,
+        resume: bool,
+        fail_fast: bool,
+        folder: str,
+    ) -> None:
+        self._crew, self._publisher, self._journal = crew, publisher, journal
+        self._resume, self._fail_fast, self._folder = resume, fail_fast, folder
+        self._window: deque[Job] = deque()
+        self._writers: PlaceMap[Job] = PlaceMap()
+        self._ready: list[tuple[int, Job]] = []
+        self._running: dict[int, Job] = {}
+        self._repeats: Counter[str] = Counter()
+        publisher.settle = self._settle
+
+    @property
+    def stopped(self) -> bool:
+        return self._fail_fast and self._publisher.exit_code > 0
+
+    def add(self, line: Line, call: Call) -> None:
+        if self._publisher.is_crowded:
+            self.finish()
+            if self.stopped:
+                return
+            self._publisher.leave_folders()
+        job = self._job(line, call)
+        earlier = list(self._writers.meeting((*job.read_places, *job.writes)))
+        if call.plot and self._window:
+            earlier.append(self._window[-1])
+        if earlier:
+            max(earlier, key=lambda each: each.line.number).followers.append(job)
+        else:
+            heapq.heappush(self._ready, (line.number, job))
+        for place in job.writes:
+            self._writers.put(place, job)
+        self._window.append(job)
+        self._advance(0)
+        limit = _LINES_AHEAD_PER_WORKER * self._crew.capacity
+        while len(self._window) >= limit and not self.stopped:
+            self._advance(_PATIENCE_S)
+
+    def keep_busy(self) -> bool:
+        """Works a little while no line comes. False once there is nothing to do."""
+        if self.stopped:
+            raise Stopped
+        if not self._window and not self._publisher.is_holding:
+            return False
+        self._advance(_PATIENCE_S)
+        return True
+
+    def finish(self) -> None:
+        while self._window and not self.stopped:
+            self._advance(_PATIENCE_S)
+        self._publisher.flush()
+
+    def _job(self, line: Line, call: Call) -> Job:
+        reads = tuple(filter(None, map(read_of, call.reads)))
+        writes = tuple([place_of(target, real_path(target.path)) for target in call.targets])
+        job = Job(line, call, digest(*call.words), reads, writes)
+        # Each repeat of a line that replaces its own input is a job of its own.
+        if not set(writes).isdisjoint(job.read_places):
+            self._repeats[job.identity] += 1
+            job.identity += f"#{self._repeats[job.identity]}"
+        return job
+
+    def _advance(self, patience: float) -> None:
+        self._start_ready()
+        self._collect(0 if self._window and self._window[0].done else patience)
+        self._start_ready()
+        while self._window and self._window[0].done and not self.stopped:
+            self._retire(self._window.popleft())
+        self._publisher.flush_if_due()
+
+    def _start_ready(self) -> None:
+        while self._ready and len(self._running) < self._crew.capacity and not self.stopped:
+            number, job = heapq.heappop(self._ready)
+            try:
+                job.done = self._equip(job)
+            except (TensorOpError, OSError) as failure:
+                job.done = failed(job.call, as_error(failure))
+            if job.task is not None:
+                self._running[number] = job
+                self._crew.start(number, job.task)
+
+    def _equip(self, job: Job) -> Done | None:
+        """Gives the job its task, or returns why it has none."""
+        call, publisher, reads = job.call, self._publisher, job.read_places
+        if call.error is not None:
+            raise call.error
+        obstacle = publisher.make_way(job)
+        if line := max(publisher.failures.meeting(reads), default=None):
+            return skipped(call, "input_failed", f"it reads what line {line} did not write", line)
+        if obstacle is not None:
+            return obstacle
+        outbox = Outbox()
+        if job.writes and self._journal is not None:
+            journal = self._journal()
+            job.receipt = journal.receipt(job.identity, reads, publisher.coming(job))
+            if self._resume:
+                if journal.is_done(job.receipt, reads, job.writes):
+                    return skipped(call, "done", "an earlier run has done it")
+                outbox.replaceable = frozenset(
+                    (real_path(target.path), target.key)
+                    for target, place in zip(call.targets, job.writes, strict=True)
+                    if journal.may_replace(place)
+                )
+        if call.plot and self._journal is not None:
+            # A comparison is always run again, and then replaces its own picture.
+            picture = Place(real_path(os.path.expanduser(call.plot)))
+            if self._resume and self._journal().may_replace(picture):
+                call = call._replace(given={**call.given, "force": True})
+            elif not os.path.exists(picture.path) and not call.given.get("dry_run"):
+                self._journal().claim(picture)
+        task = Task(call, outbox, {}, {}, self._folder)
+        publisher.equip(job, task)
+        if self._folder:
+            task.aliases[self._folder] = ""
+            for read in job.reads:
+                path = os.path.join(self._folder, os.path.expanduser(read.path))
+                task.stand_ins.setdefault(read.ref, path + read.ref.removeprefix(read.path))
+        job.task = task
+        return None
+
+    def _collect(self, patience: float) -> None:
+        for number, done in self._crew.collect(patience):
+            self._running.pop(number).done = done
+
+    def _settle(self, matters: Callable[[Job], bool]) -> None:
+        while any(map(matters, self._running.values())):
+            self._collect(_PATIENCE_S)
+
+    def _retire(self, job: Job) -> None:
+        assert job.done is not None
+        self._publisher.accept(job, *job.done)
+        for place in job.writes:
+            if self._writers.get(place) is job:
+                self._writers.remove(place)
+        for follower in job.followers:
+            heapq.heappush(self._ready, (follower.line.number, follower))
+
+
+class Stopped(Exception):
+    """`--fail-fast` has ended the batch while it was waiting for a line."""
