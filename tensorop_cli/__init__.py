@@ -3,25 +3,14 @@
 from tensorop_cli.core.errors import InputError, MachineError, NoViewError, TensorOpError
 from tensorop_cli.core.version import VERSION as __version__
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from tensorop_cli.api import (
-        broadcast,
-        groupnorm,
-        groupnorm_backward,
-        layernorm,
-        layernorm_backward,
-        norm,
-        permute,
-        reshape,
-        rmsnorm,
-        rmsnorm_backward,
-    )
-
 __all__ = [
+    "Gradients",
     "InputError",
     "MachineError",
     "NoViewError",
+    "Normalized",
+    "RmsGradients",
+    "RmsNormalized",
     "TensorOpError",
     "__version__",
     "broadcast",
@@ -36,14 +25,34 @@ __all__ = [
     "rmsnorm_backward",
 ]
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from tensorop_cli.api import (
+        Gradients,
+        Normalized,
+        RmsGradients,
+        RmsNormalized,
+        broadcast,
+        groupnorm,
+        groupnorm_backward,
+        layernorm,
+        layernorm_backward,
+        norm,
+        permute,
+        reshape,
+        rmsnorm,
+        rmsnorm_backward,
+    )
+else:
 
-def __getattr__(name: str) -> object:
-    # The functions need NumPy, which a command on layouts alone must not wait for.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from tensorop_cli import api
+    def __getattr__(name: str) -> object:
+        # The functions need NumPy, which a command on layouts alone must not wait for.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tensorop_cli import api
 
-    return getattr(api, name)
+        found = globals()[name] = getattr(api, name)
+        return found
 
 
 def __dir__() -> list[str]:

@@ -42,6 +42,8 @@ class Backend(Protocol):
     name: str
     kernel: str
     notices: tuple[str, ...]
+    shared_phases: tuple[str, ...]
+    """Those in which workers take turns on one device, so that their times add up."""
 
     def tile_elements(self, elements: int, itemsize: int, in_memory: bool) -> int:
         """The best size for the tiles of a tensor. It must not depend on the thread count."""
@@ -51,3 +53,6 @@ class Backend(Protocol):
 
     def empty(self, dtype: DType, shape: Shape) -> Tensor:
         """A dense tensor in the device's memory."""
+
+    def stopwatch(self, laps: list[float]) -> AbstractContextManager[None]:
+        """Appends the seconds that the device took over what ran inside."""

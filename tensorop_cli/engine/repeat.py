@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import median
-from time import perf_counter
 from typing import NamedTuple
 
+from tensorop_cli.engine.in_memory import resident_runtime
 from tensorop_cli.engine.pipeline import Link, dense_outputs, run_chain
 from tensorop_cli.engine.run import Destination, copy
 from tensorop_cli.engine.runtime import Runtime
@@ -41,14 +41,12 @@ def time_chain(
         for name, layout in dense_outputs(links[-1].inference).items()
     }
     destinations = {name: Destination.of(tensor) for name, tensor in results.items()}
-    read_s, read_bytes = sum(runtime.seconds.values()), runtime.bytes["read"]
+    read_bytes = runtime.bytes["read"]
 
-    seconds = []
+    seconds: list[float] = []
     for _ in range(1 + runs):
-        with Runtime(runtime.settings, in_memory=True) as resident:
-            start = perf_counter()
+        with resident_runtime(runtime.settings) as resident, resident.backend.stopwatch(seconds):
             run_chain(x, links, destinations, resident)
-            seconds.append(perf_counter() - start)
     runtime.plans, runtime.kernels = resident.plans, resident.kernels
     runtime.warnings |= resident.warnings
 
@@ -56,10 +54,12 @@ def time_chain(
         for name, destination in outputs.items():
             copy(results[name], destination, writing)
         repeats = Repeats(runs, min(seconds[1:]), median(seconds[1:]), max(seconds[1:]))
+    transfers = [each.seconds.pop("transfer", 0.0) for each in (runtime, writing)]
+    read_s, write_s = (sum(each.seconds.values()) for each in (runtime, writing))
     runtime.seconds.clear()
-    runtime.seconds.update(
-        read=read_s, compute=repeats.median_s, write=sum(writing.seconds.values())
-    )
+    runtime.seconds.update(read=read_s, compute=repeats.median_s, write=write_s)
+    if any(transfers):
+        runtime.seconds["transfer"] = sum(transfers)
     runtime.bytes["read"], runtime.bytes["write"] = read_bytes, writing.bytes["write"]
     runtime.bytes["compute"] = resident.bytes["compute"]
     return repeats

@@ -1,0 +1,229 @@
+"""One worker's share of a GPU.
+
+CuPy's current device and stream belong to a thread, so every method sets them for itself.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from math import prod
+from queue import Empty, SimpleQueue
+from time import perf_counter
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.errors import MachineError
+from tensorop_cli.core.layout import Shape
+from tensorop_cli.engine.gpu_memory import GpuStorage
+from tensorop_cli.kernels.array import ArrayKernels
+from tensorop_cli.kernels.interface import Array, Kernels
+from tensorop_cli.store.tensor import HostArray, Tensor
+
+# CuPy keeps freed memory for the stream that used it, so a new stream for each job would
+# strand the buffers of the last.
+_IDLE_STREAMS: defaultdict[tuple[Any, int], SimpleQueue[Any]] = defaultdict(SimpleQueue)
+
+
+class Span(NamedTuple):
+    """Two CUDA events."""
+
+    phase: str
+    start: Any
+    end: Any
+
+
+def seconds_of(cupy: Any, spans: Iterable[Span]) -> dict[str, float]:
+    """Waits for the spans to end."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for phase, start, end in spans:
+        end.synchronize()
+        seconds[phase] += cupy.cuda.get_elapsed_time(start, end) / 1000
+    return seconds
+
+
+class GpuLane:
+    """Works on the caller's stream. It records its work in `spans`, if it is given any."""
+
+    def __init__(self, cupy: Any, device: Any, kernels: Kernels, spans: list[Span] | None) -> None:
+        self.kernels = kernels
+        self.array_kernels: Kernels = ArrayKernels()
+        self._cupy, self._device, self._spans = cupy, device, spans
+        self._stream: AbstractContextManager[Any] = nullcontext()
+        self._buffers: dict[str, Array] = {}
+
+    def buffer(self, role: str, shape: Shape, dtype: DType) -> Array:
+        needed = prod(shape) * dtype.itemsize
+        if role not in self._buffers or self._buffers[role].size < needed:
+            with self._active():
+                self._buffers[role] = self._cupy.empty(needed, "uint8")
+        return self._cupy.ndarray(shape, dtype.carrier, self._buffers[role].data)
+
+    def resident(self, tensor: Tensor) -> Array | None:
+        storage = tensor.storage
+        return storage.resident(tensor.layout) if isinstance(storage, GpuStorage) else None
+
+    def load(self, role: str, tensor: Tensor) -> Array:
+        values = self.buffer(role, tensor.layout.shape, tensor.layout.dtype)
+        own = self.resident(tensor)
+        if own is None:
+            self._upload(role, tensor, values)
+        else:
+            self._copy(own, values)
+        return values
+
+    def store(self, tensor: Tensor, values: Array) -> None:
+        own = self.resident(tensor)
+        if own is None:
+            self._download(values, tensor)
+        else:
+            self._copy(values, own)
+
+    def to_host(self, values: Array) -> HostArray:
+        with self._active("transfer"):
+            return cast(HostArray, values.get())
+
+    def from_host(self, values: HostArray) -> Array:
+        with self._active("transfer"):
+            return self._cupy.asarray(values, order="C")
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self._active("compute")
+
+    def take_seconds(self) -> dict[str, float]:
+        return {}
+
+    def _copy(self, source: Array, target: Array) -> None:
+        with self._active("compute"):
+            target[...] = source
+
+    def _upload(self, role: str, tensor: Tensor, values: Array) -> None:
+        with self._active("transfer"):
+            values.set(tensor.load())
+
+    def _download(self, values: Array, tensor: Tensor) -> None:
+        tensor.storage.write(tensor.layout, self.to_host(values))
+
+    @contextmanager
+    def _active(self, phase: str | None = None) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        try:
+            with self._device, self._stream:
+                if phase is None or self._spans is None:
+                    yield
+                    return
+                span = Span(phase, cuda.Event(), cuda.Event())
+                span.start.record()
+                yield
+                span.end.record()
+                self._spans.append(span)
+        except cuda.memory.OutOfMemoryError:
+            raise MachineError(
+                f"GPU {self._device.id} is out of memory", "Lower --memory, or free some."
+            ) from None
+        except (
+            cuda.runtime.CUDARuntimeError,
+            cuda.driver.CUDADriverError,
+            cuda.compiler.CompileException,
+        ) as error:
+            raise MachineError(
+                f"GPU {self._device.id} failed: {error}", "tensorop backends --test checks it."
+            ) from error
+
+
+class StreamingLane(GpuLane):
+    """Takes tiles between the host and the GPU, through pinned buffers, on a stream of its own.
+
+    So one worker's transfers overlap another's kernels, and a third's reading.
+    """
+
+    _spans: list[Span]
+
+    def __init__(self, cupy: Any, device: Any, kernels: Kernels) -> None:
+        super().__init__(cupy, device, kernels, [])
+        idle = _IDLE_STREAMS[cupy, device.id]
+        try:
+            stream = idle.get_nowait()
+        except Empty:
+            with self._active():
+                stream = cupy.cuda.Stream()
+        self._stream = stream
+        weakref.finalize(self, idle.put, stream)
+        # The kernels must not hold the lane, or its buffers would wait for the garbage collector.
+        timed = partial(GpuLane._active, weakref.proxy(self), "compute")
+        self.kernels = cast(Kernels, _Rehearsed(self.kernels, timed))
+        self.array_kernels = cast(Kernels, _Rehearsed(self.array_kernels, timed))
+        self._pinned: dict[str, HostArray] = {}
+        self._uploads: dict[str, Span] = {}
+        self._seconds = {"read": 0.0, "write": 0.0}
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self._active()  # The kernels time themselves.
+
+    def take_seconds(self) -> dict[str, float]:
+        with self._active():
+            seconds = self._seconds | seconds_of(self._cupy, self._spans)
+        self._spans.clear()
+        self._seconds = dict.fromkeys(self._seconds, 0.0)
+        return seconds
+
+    def _upload(self, role: str, tensor: Tensor, values: Array) -> None:
+        if role in self._uploads:
+            self._uploads[role].end.synchronize()
+        staged = self._staging(role, values)
+        start = perf_counter()
+        tensor.storage.read(tensor.layout, staged)
+        self._seconds["read"] += perf_counter() - start
+        with self._active("transfer"):
+            values.set(staged)
+        self._uploads[role] = self._spans[-1]
+
+    def _download(self, values: Array, tensor: Tensor) -> None:
+        staged = self._staging("download", values)
+        with self._active("transfer"):
+            values.get(out=staged, blocking=False)
+        with self._active():
+            self._spans[-1].end.synchronize()
+        start = perf_counter()
+        tensor.storage.write(tensor.layout, staged)
+        self._seconds["write"] += perf_counter() - start
+
+    def _staging(self, role: str, like: Array) -> HostArray:
+        if role not in self._pinned or self._pinned[role].size < like.nbytes:
+            with self._active():
+                memory = self._cupy.cuda.alloc_pinned_memory(like.nbytes)
+            self._pinned[role] = np.frombuffer(memory, np.uint8, like.nbytes)
+        return np.ndarray(like.shape, like.dtype, self._pinned[role])
+
+
+class _Rehearsed:
+    """Kernels whose time leaves out compilation, which CuPy does in the middle of a first call.
+
+    Each new kind of call is made once untimed. That is harmless: outputs never overlap inputs.
+    """
+
+    def __init__(self, kernels: Kernels, timed: Callable[[], AbstractContextManager[None]]) -> None:
+        self.name = kernels.name
+        self._kernels, self._timed = kernels, timed
+        self._seen: set[object] = set()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._kernels, name)
+
+        def call(*arguments: Any) -> Any:
+            if (kind := (name, _kind_of(arguments))) not in self._seen:
+                method(*arguments)
+                self._seen.add(kind)
+            with self._timed():
+                return method(*arguments)
+
+        return call
+
+
+def _kind_of(argument: Any) -> object:
+    if isinstance(argument, tuple):
+        return tuple(map(_kind_of, argument))
+    return (argument.shape, argument.dtype) if hasattr(argument, "shape") else argument

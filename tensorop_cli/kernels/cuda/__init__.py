@@ -1,0 +1,1 @@
+"""The fused CUDA kernels, compiled through CuPy when first used."""

@@ -1,0 +1,133 @@
+// Layernorm and rmsnorm on rows that fit in registers: one read and one write.
+//
+// A team of threads takes a row at a time, and each thread keeps to its own columns. So the
+// weights, and the sums for their gradients, stay in registers from the first row to the last.
+// The next row is asked for before this one is worked on.
+
+template <class F, int PACKS> struct Row {
+    Pack<F> packs[PACKS];
+
+    DEVICE double operator[](int k) const { return packs[k / PACKED<F>][k % PACKED<F>]; }
+};
+
+// A team with no row left works on the last one again, since barriers need every thread.
+template <class F, int PACKS> struct RowWalk {
+    const Tile& t;
+    const Columns<F, PACKS> columns;
+    const int teams, place;
+
+    DEVICE explicit RowWalk(const Tile& t)
+        : t(t),
+          columns(threadIdx.x % int(t.team), t.team, t.channels, t.aligned),
+          teams(blockDim.x / int(t.team)),
+          place(threadIdx.x / int(t.team)) {}
+
+    DEVICE Index start() const { return Index(blockIdx.x) * teams + place; }
+    DEVICE Index step() const { return Index(gridDim.x) * teams; }
+    DEVICE bool block_has(Index row) const { return row - place < t.samples; }
+    DEVICE Index clamped(Index row) const { return smaller(row, t.samples - 1); }
+    DEVICE const Bits<F>* in(const void* tensor, Index row) const {
+        return (const Bits<F>*)tensor + clamped(row) * t.channels;
+    }
+
+    DEVICE Row<F, PACKS> load(const void* tensor, Index row) const {
+        Row<F, PACKS> values;
+#pragma unroll
+        for (int pack = 0; pack < PACKS; pack++) values.packs[pack] = columns.load(in(tensor, row), pack);
+        return values;
+    }
+
+    template <class Value> DEVICE void store(Index row, Value value) const {
+#pragma unroll
+        for (int pack = 0; pack < PACKS; pack++) {
+            Pack<F> values{};
+#pragma unroll
+            for (int i = 0; i < PACKED<F>; i++) values.put(i, F::nearest(value(pack * PACKED<F> + i)));
+            columns.store((Bits<F>*)t.out + row * t.channels, pack, values);
+        }
+    }
+
+    template <int COUNT> DEVICE Moments moments(const double (&x)[COUNT], Bits<F> member) const {
+        const int rounds = rounds_for<F>(t.channels);
+        return measure(t, F::widen(member), t.share, rounds, [&](double centre) {
+            Pair sums{};
+#pragma unroll
+            for (int k = 0; k < COUNT; k++) {
+                if (columns.has(k)) add_distance(sums, x[k] - centre);
+            }
+            return sums;
+        });
+    }
+};
+
+template <class F, int HELD> DEVICE void normalise_rows(const Tile& t) {
+    const RowWalk<F, HELD / PACKED<F>> walk(t);
+    double weight[HELD], bias[HELD];
+#pragma unroll
+    for (int k = 0; k < HELD; k++) {
+        const int column = walk.columns.has(k) ? walk.columns.at(k) : 0;
+        weight[k] = weight_at(t, column);
+        bias[k] = bias_at(t, column);
+    }
+
+    Index row = walk.start();
+    auto next = walk.load(t.x, row);
+    Bits<F> next_member = *walk.in(t.x, row);
+    for (; walk.block_has(row); row += walk.step()) {
+        double x[HELD];
+#pragma unroll
+        for (int k = 0; k < HELD; k++) x[k] = next[k];
+        const Bits<F> member = next_member;
+        next = walk.load(t.x, row + walk.step());
+        next_member = *walk.in(t.x, row + walk.step());
+
+        const Moments moments = walk.moments(x, member);
+        if (row >= t.samples) continue;
+        const Frame frame = frame_of(t, moments);
+        if (walk.columns.first == 0) record_statistics(t, row, moments, frame);
+        walk.store(row, [&](int k) { return fma(frame.standardised(x[k]), weight[k], bias[k]); });
+    }
+}
+
+template <class F, int HELD> DEVICE void backward_rows(const Tile& t) {
+    const RowWalk<F, HELD / PACKED<F>> walk(t);
+    double weight[HELD];
+    Sum<F> dweight[HELD], dbias[HELD];
+#pragma unroll
+    for (int k = 0; k < HELD; k++) weight[k] = weight_at(t, walk.columns.has(k) ? walk.columns.at(k) : 0);
+
+    Index row = walk.start();
+    auto next_x = walk.load(t.x, row), next_dy = walk.load(t.dy, row);
+    Bits<F> next_member = *walk.in(t.x, row);
+    for (; walk.block_has(row); row += walk.step()) {
+        double h[HELD], g[HELD];  // Until the frame is known, x and dy.
+#pragma unroll
+        for (int k = 0; k < HELD; k++) h[k] = next_x[k], g[k] = next_dy[k];
+        const Bits<F> member = next_member;
+        next_x = walk.load(t.x, row + walk.step());
+        next_dy = walk.load(t.dy, row + walk.step());
+        next_member = *walk.in(t.x, row + walk.step());
+
+        const Frame frame =
+            t.gain ? given_frame(t, walk.clamped(row)) : frame_of(t, walk.moments(h, member));
+        Pair sums{};
+#pragma unroll
+        for (int k = 0; k < HELD; k++) {
+            if (!walk.columns.has(k) || row >= t.samples) continue;
+            h[k] = frame.standardised(h[k]);
+            dweight[k].add(g[k] * h[k]);
+            dbias[k].add(g[k]);
+            g[k] *= weight[k];
+            sums = {sums.a + g[k], fma(g[k], h[k], sums.b)};
+        }
+        const Slope slope(t, frame, sum_across(t.team, sums));
+        if (row < t.samples) walk.store(row, [&](int k) { return slope.input_gradient(g[k], h[k]); });
+    }
+
+#pragma unroll
+    for (int k = 0; k < HELD; k++) {
+        const Index at = walk.start() * t.channels + walk.columns.at(k);
+        if (walk.columns.has(k) && t.dweight) t.dweight[at] = dweight[k].value();
+        if (walk.columns.has(k) && t.dbias) t.dbias[at] = dbias[k].value();
+    }
+}
