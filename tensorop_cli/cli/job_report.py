@@ -96,6 +96,7 @@ def _as_typed(step: Record, sides: Mapping[str, Record]) -> str:
 
 def _run_facts(record: Record) -> Iterator[_Fact]:
     if record["kernel"] is None:
+        yield "dry run", "a layout holds no data, so nothing was computed"
         return
     workers = max((plan["workers"] for plan in record["plans"]), default=1)
     yield "backend", f"{record['backend']}, kernel {record['kernel']}, {plural(workers, 'worker')}"
@@ -110,8 +111,8 @@ def _run_facts(record: Record) -> Iterator[_Fact]:
         yield "dry run", f"would write {', '.join(refs)}" if refs else "nothing was computed"
         return
     yield from _timing_facts(record["timing"])
-    if refs:
-        yield "wrote", ", ".join(refs)
+    if refs or "check" not in record:
+        yield "wrote", ", ".join(refs) or "nothing: -o names an output"
 
 
 def _plan(plan: Mapping[str, Any]) -> str:
@@ -126,7 +127,7 @@ def _timing_facts(timing: Mapping[str, Any]) -> Iterator[_Fact]:
     for phase in _PHASES:
         if seconds := timing.get(f"{phase}_s"):
             count = timing.get(f"{phase}_bytes")
-            speed = f"  {count / seconds / 1e9:6.2f} GB/s" if count else ""
+            speed = f"  {_gigabytes(count / seconds):>6} GB/s" if count else ""
             yield phase, f"{format_seconds(seconds):>8}{speed}"
     yield (
         "total",
@@ -137,3 +138,7 @@ def _timing_facts(timing: Mapping[str, Any]) -> Iterator[_Fact]:
             f"{name} {format_seconds(repeat[f'{name}_s'])}" for name in ("min", "median", "max")
         )
         yield "repeat", f"{plural(repeat['runs'], 'run')}: {', '.join(spread)}"
+
+
+def _gigabytes(count: float) -> str:
+    return f"{count / 1e9:.2f}" if count >= 1e7 else "<0.01"

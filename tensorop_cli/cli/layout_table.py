@@ -28,7 +28,9 @@ class LayoutTable(NamedTuple):
         short = [column.replace("contiguous", "contig") for column in LAYOUT_COLUMNS]
         for columns, cells in ((LAYOUT_COLUMNS, roomy), (short, tight)):
             header = ("", *columns, "data")
-            lines = [[row.name, *own, row.data] for row, own in zip(self.rows, cells, strict=True)]
+            lines: list[list[str | Text]] = [
+                [row.name, *own, row.data] for row, own in zip(self.rows, cells, strict=True)
+            ]
             widths = (max(map(len, column)) for column in zip(header, *lines, strict=True))
             if sum(widths) + 2 * (len(header) - 1) <= options.max_width:
                 yield table(header, lines)

@@ -45,7 +45,7 @@ def test_the_main_job(cli):
     assert shown["op"] == ["layernorm --eps 1e-05 --axis 2"]
     assert shown["backend"][0].startswith(f"numpy, kernel {runnable()[0]}, ")
     for phase in ("read", "compute", "write"):
-        assert re.fullmatch(r"[\d.]+ m?s [\d.]+ GB/s", " ".join(shown[phase]))
+        assert re.fullmatch(r"[\d.]+ m?s <?[\d.]+ GB/s", " ".join(shown[phase]))
     assert shown["wrote"] == ["out.h5:y, out.h5:mean, out.h5:rstd"]
 
 
@@ -122,6 +122,11 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(cli, x):
     assert shown["dry run"] == ["would write y.npy"]
     assert "compute" not in shown
     assert [path.name for path in Path().iterdir()] == [x]
+
+
+def test_the_report_says_when_nothing_was_computed_or_written(cli, x):
+    assert "nothing was computed" in cli("layernorm", x, "--weight", "f32[6]").stdout
+    assert rows(cli("layernorm", x).stdout)["wrote"][0].startswith("nothing")
 
 
 def test_repeats_are_summarised(cli, x):
