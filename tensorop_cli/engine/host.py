@@ -12,11 +12,12 @@ from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.text import format_bytes, format_list
+from tensorop_cli.kernels.aligned import aligned_empty
 from tensorop_cli.kernels.array import ArrayKernels
 from tensorop_cli.kernels.cpu import library
 from tensorop_cli.kernels.cpu.kernels import CpuKernels
 from tensorop_cli.kernels.interface import Kernels
-from tensorop_cli.store.memory import MemoryStorage, aligned_empty, empty_tensor
+from tensorop_cli.store.memory import MemoryStorage, empty_tensor
 from tensorop_cli.store.tensor import HostArray, Tensor
 
 # A streamed tile stays in cache from its read to its write.
@@ -24,7 +25,8 @@ _STREAMED_TILE_BYTES = 1 << 20
 # Array code makes several float64 copies of a tile, which should stay in cache too.
 _ARRAY_TILE_ELEMENTS = 1 << 16
 # In memory, the kernels mind the cache themselves: tiles only share the work out.
-_TILES_PER_CORE = 4
+# They are cut smaller only so that Ctrl-C is soon heard.
+_RESIDENT_TILE_BYTES = 128 << 20
 _CORES = os.cpu_count() or 1
 
 
@@ -45,7 +47,8 @@ class HostBackend:
     def tile_elements(self, elements: int, itemsize: int, in_memory: bool) -> int:
         if self.kernel == "array":
             return _ARRAY_TILE_ELEMENTS
-        shared_out = -(-elements // (_TILES_PER_CORE * _CORES)) if in_memory else 0
+        rounds = -(-elements * itemsize // (_RESIDENT_TILE_BYTES * _CORES))
+        shared_out = -(-elements // (rounds * _CORES)) if in_memory else 0
         return max(_STREAMED_TILE_BYTES // itemsize, shared_out)
 
     def lane(self, far_output: bool) -> "HostLane":

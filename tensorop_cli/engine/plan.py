@@ -1,11 +1,12 @@
-"""Choosing the tile. The choice never depends on the thread count, so neither does any bit."""
+"""A piece of work's tile, passes and workers, from its tensors and the machine's limits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from math import lcm, prod
 from typing import NamedTuple
 
 from tensorop_cli.core.dtypes import FLOAT64, DType
 from tensorop_cli.core.layout import Box, Layout, Shape
+from tensorop_cli.engine.tiling import Cost, Problem, c_order, choose_tile
 from tensorop_cli.reductions.work import Pass, Work
 from tensorop_cli.store.tensor import Tensor
 
@@ -48,13 +49,13 @@ def make_plan(
 
     A plain copy is planned all the same, since reading any of a chunk decodes all of it.
     """
-    tiler = _Tiler(work, inputs, outputs, limits)
-    tile = tiler.choose()
+    problem = _problem(work, inputs, outputs, limits)
+    tile = choose_tile(problem)
     if tile is None:
         return None
     fused = all(tile[axis] == work.domain[axis] for axis in work.reduced)
-    each = tiler.footprint(tile)
-    affordable = (limits.memory - limits.memory // BUDGET_SHARES) // each
+    each = problem.footprint(tile)
+    affordable = (limits.memory - problem.budget) // max(each, 1)
     workers = max(1, min(limits.threads, affordable, tile_count(work.domain, tile)))
     return Plan(work.domain, tile, (work.fused,) if fused else work.split, workers, workers * each)
 
@@ -62,7 +63,7 @@ def make_plan(
 def reads_like_dense(tensor: Tensor) -> bool:
     """Whether the tensor gets the plan that its values would get from a plain file."""
     unchunked = tensor.storage.grain(tensor.layout) is None
-    return unchunked and _axis_order(tensor.layout) == _c_order(tensor.layout.shape)
+    return unchunked and _axis_order(tensor.layout) == c_order(tensor.layout.shape)
 
 
 def tile_count(shape: Shape, tile: Shape) -> int:
@@ -80,110 +81,53 @@ def boxes(within: Box, tile: Shape) -> Iterator[Box]:
             yield (*outer, (first, min(extent, start + size - first)))
 
 
-class _Tiler:
-    def __init__(
-        self, work: Work, inputs: Mapping[str, Tensor], outputs: Mapping[str, DType], limits: Limits
-    ) -> None:
-        self.work, self.inputs, self.limits = work, inputs, limits
-        self.domain = work.domain
-        self.costs: list[tuple[Shape, int]] = []
-        for name, operand in {**work.inputs, **work.outputs}.items():
-            stored = inputs[name].layout.dtype if name in inputs else outputs[name]
-            # A strided read gathers in storage order first; a change of dtype has its own buffer.
-            copies = (name in inputs) + (stored != operand.dtype)
-            cost = operand.dtype.itemsize + copies * stored.itemsize
-            small = operand.shape != work.domain
-            self.costs.append((operand.shape, cost * _SMALL_OPERAND_COPIES if small else cost))
-        # Float64 values may be extreme, which only array code takes.
-        if limits.array_code or (work.reduced and work.inputs["x"].dtype == FLOAT64):
-            self.costs.append((work.domain, _ARRAY_CODE_BYTES))
-
-    def footprint(self, tile: Sequence[int]) -> int:
-        return sum(cost * prod(map(min, shape, tile)) for shape, cost in self.costs)
-
-    def choose(self) -> Shape | None:
-        domain, work, limits = self.domain, self.work, self.limits
-        if prod(domain) <= limits.tile_elements and self._fits(domain):
-            return domain
-        self._learn_storage()
-        if not self._fits(self.grain) and work.reduced and prod(self.grain) > 1:
-            return None
-        split = self._grown(self.grain)
-        whole = [size if a in work.reduced else self.grain[a] for a, size in enumerate(domain)]
-        if not work.reduced or not self._fits(whole):
-            return split
-        fused = self._grown(whole)
-        efficient = 4 * self._shortest_run(fused) >= min(self._shortest_run(split), self.wanted_run)
-        # Splitting a file's units means reading it again. Otherwise it is free, and shares out.
-        reads_again = len(work.split) > 1 and not limits.in_memory
-        modest = prod(fused) <= 2 * max(limits.tile_elements, prod(split))
-        return fused if efficient and (reads_again or modest) else split
-
-    def _learn_storage(self) -> None:
-        self.grain = [1] * len(self.domain)
-        self.orders = {_c_order(self.domain)}
-        itemsize = self.inputs["x"].layout.dtype.itemsize
-        self.wanted_run = (
-            _MEMORY_RUN_BYTES if self.limits.in_memory else _FILE_RUN_BYTES
-        ) // itemsize
-        for storage, layout in self.inputs.values():
-            if layout.shape != self.domain:
-                continue
-            if grain := storage.grain(layout):
-                self.grain = list(map(min, self.domain, map(lcm, self.grain, grain)))
-            else:
-                self.orders.add(_axis_order(layout))
-
-    def _fits(self, tile: Sequence[int]) -> bool:
-        return self.footprint(tile) <= self.limits.memory // BUDGET_SHARES
-
-    def _grown(self, start: Sequence[int]) -> Shape:
-        """Lengthens the shortest run until all are long enough, then grows to the best size."""
-        tile = list(start)
-        while True:
-            order = min(sorted(self.orders), key=lambda order: self._run(tile, order))
-            if self._run(tile, order) >= self.wanted_run or not self._widen(tile, order, 2):
-                break
-        while (room := self.limits.tile_elements / prod(tile)) > 1:
-            if not self._widen(tile, _c_order(self.domain), min(room, 2)):
-                break
-        # Equal tiles share the work out better than full ones and a remainder.
-        for axis, (size, grain) in enumerate(zip(self.domain, self.grain, strict=True)):
-            pieces = -(-size // tile[axis])
-            tile[axis] = min(size, grain * -(-size // (pieces * grain)))
-        return tuple(tile)
-
-    def _widen(self, tile: list[int], order: Shape, factor: float) -> bool:
-        """Widens the first axis in `order` that the tile does not span, if the budget allows."""
-        axis = next((axis for axis in order if tile[axis] < self.domain[axis]), None)
-        if axis is None:
-            return False
-        before, grain = tile[axis], self.grain[axis]
-        tile[axis] = min(self.domain[axis], grain * -(-int(before * factor + 0.5) // grain))
-        if not self._fits(tile):
-            tile[axis] = before
-        return tile[axis] > before
-
-    def _run(self, tile: Sequence[int], order: Shape) -> float:
-        """How many of the tile's elements lie together in a storage with this order of axes."""
-        run = 1
-        for axis in order:
-            run *= tile[axis]
-            if tile[axis] < self.domain[axis]:
-                return run
-        return float("inf")
-
-    def _shortest_run(self, tile: Sequence[int]) -> float:
-        return min(self._run(tile, order) for order in self.orders)
+def _problem(
+    work: Work, inputs: Mapping[str, Tensor], outputs: Mapping[str, DType], limits: Limits
+) -> Problem:
+    domain = work.domain
+    grain, orders = (1,) * len(domain), {c_order(domain)}
+    for storage, layout in inputs.values():
+        if layout.shape != domain:
+            continue
+        if chunk := storage.grain(layout):
+            grain = tuple(map(min, domain, map(lcm, grain, chunk)))
+        else:
+            orders.add(_axis_order(layout))
+    run_bytes = _MEMORY_RUN_BYTES if limits.in_memory else _FILE_RUN_BYTES
+    return Problem(
+        domain,
+        work.reduced,
+        tuple(_costs(work, inputs, outputs, limits)),
+        budget=limits.memory // BUDGET_SHARES,
+        best_elements=limits.tile_elements,
+        grain=grain,
+        orders=tuple(sorted(orders)),
+        wanted_run=run_bytes // inputs["x"].layout.dtype.itemsize,
+        split_reads_again=len(work.split) > 1 and not limits.in_memory,
+    )
 
 
-def _c_order(shape: Shape) -> Shape:
-    return tuple(axis for axis in reversed(range(len(shape))) if shape[axis] > 1)
+def _costs(
+    work: Work, inputs: Mapping[str, Tensor], outputs: Mapping[str, DType], limits: Limits
+) -> Iterator[Cost]:
+    for name, operand in {**work.inputs, **work.outputs}.items():
+        stored = inputs[name].layout.dtype if name in inputs else outputs[name]
+        # A strided read gathers in storage order first; a change of dtype has its own buffer.
+        copies = (name in inputs) + (stored != operand.dtype)
+        size = operand.dtype.itemsize + copies * stored.itemsize
+        if operand.shape != work.domain:
+            yield Cost(operand.shape, size * _SMALL_OPERAND_COPIES)
+            continue
+        dense = name not in inputs or inputs[name].layout.contiguous
+        yield Cost(operand.shape, size, limits.in_memory and dense and stored == operand.dtype)
+    # Float64 values may be extreme, which only array code takes.
+    if limits.array_code or (work.reduced and work.inputs["x"].dtype == FLOAT64):
+        yield Cost(work.domain, _ARRAY_CODE_BYTES)
 
 
 def _axis_order(layout: Layout) -> Shape:
     """The axes from fastest to slowest. A broadcast axis has no place, so keeps that of C order."""
-    c_order = _c_order(layout.shape)
-    moving = [axis for axis in c_order if layout.strides[axis]]
+    in_c_order = c_order(layout.shape)
+    moving = [axis for axis in in_c_order if layout.strides[axis]]
     by_stride = iter(sorted(moving, key=lambda axis: abs(layout.strides[axis])))
-    return tuple(next(by_stride) if axis in moving else axis for axis in c_order)
+    return tuple(next(by_stride) if axis in moving else axis for axis in in_c_order)

@@ -64,7 +64,7 @@ class ArrayKernels:
             frame = frame_of(moments, how.eps)
             for target, statistic in zip(statistics, statistics_of(moments, frame), strict=True):
                 if target is not None:
-                    target[...] = statistic
+                    round_into(target, statistic)
         if weight is not None and not (is_ordinary(weight) and _is_ordinary_tile(x)):
             round_into(y, scale_and_shift(standardised(widened(x), frame), weight, bias))
             return

@@ -6,9 +6,9 @@ import numpy as np
 
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.layout import Layout, Shape
+from tensorop_cli.kernels.aligned import aligned_empty
 from tensorop_cli.store.tensor import HostArray, Storage, Tensor
 
-CACHE_LINE = 64
 _STRIP = 64
 
 
@@ -29,12 +29,6 @@ class MemoryStorage(Storage):
 
     def write(self, layout: Layout, values: HostArray) -> None:
         copy_array(values, self.resident(layout))
-
-
-def aligned_empty(shape: Shape, carrier: str) -> HostArray:
-    """An array that starts on a cache line, so that no vector store straddles two."""
-    raw = np.empty(prod(shape) * np.dtype(carrier).itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, carrier, raw, -raw.ctypes.data % CACHE_LINE)
 
 
 def empty_tensor(dtype: DType, shape: Shape) -> Tensor:
