@@ -10,7 +10,7 @@ from tensorop_cli.core.layout import Layout
 from tensorop_cli.store.flat import FileStorage
 from tensorop_cli.store.tensor import HostArray, Storage
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 256 << 10
 
 
 class DeferredStorage(Storage):

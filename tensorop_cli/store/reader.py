@@ -8,6 +8,7 @@ import stat
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
+from tensorop_cli.core.dtypes import DType, find_dtype
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import AnyLayout, Layout
 from tensorop_cli.core.notation import MAX_TEXT, is_layout_text, parse_layout
@@ -36,14 +37,20 @@ class Input(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """Entries of a container: all that lie under `group`, or those that fit a pattern."""
+    """Entries of a container: all that lie under `group`, or those that fit a pattern.
+
+    `dtype`, as in `acts.npz@bf16`, has been given to every entry of its width.
+    """
 
     path: str
     container: Container
     group: str
     entries: list[Entry]
+    dtype: DType | None = None
 
     def ref(self, entry: Entry) -> str:
+        if self.dtype and entry.layout and entry.layout.dtype == self.dtype:
+            return f"{self.path}:{entry.key}@{self.dtype.short}"
         return f"{self.path}:{entry.key}"
 
     def open(self, entry: Entry) -> Input:
@@ -82,27 +89,23 @@ class Reader(ExitStack):
     def listing(self, text: str) -> Listing | None:
         """What a container, a group or a pattern holds. None where the text names one tensor."""
         path, rest = _split_path(text) or (None, "")
-        if path is None or rest[:1] not in ("", ":"):
+        before, at, after = rest.rpartition("@")
+        dtype = find_dtype(after) if at else None
+        place = before if dtype else rest
+        if path is None or place[:1] not in ("", ":"):
             return None
-        container, key = self._container(path), rest[1:]
-        if not container.keyed or _find_key(container, key):
+        container = self._container(path)
+        if not container.keyed or (rest[:1] == ":" and _find_key(container, rest[1:])):
             return None
-        group = _as_group(key)
+        group = _as_group(place[1:])
         entries = list(container.entries(group))
-        if entries or not group:
-            return Listing(path, container, group, entries)
-        if not re.search(r"[*?\[]", key):
-            return None
-        from fnmatch import translate
-
-        pattern = key.strip("/")
-        matches = re.compile(f"{translate(pattern)}|{translate(pattern + '/*')}").match
-        under = _as_group(re.split(r"[*?\[]", pattern)[0].rpartition("/")[0])
-        entries = [entry for entry in container.entries(under) if matches(entry.key)]
-        if not entries and re.search(r"[*?]", key):
-            raise _no_such_key(f"no key in {path} fits {key!r}", key, container)
-        # Brackets that fit nothing are more likely a slice.
-        return Listing(path, container, "", entries) if entries else None
+        if group and not entries:
+            group, entries = "", _fitting(path, container, place[1:])
+            if not entries:
+                return None
+        if dtype:
+            entries = [_retyped(entry, dtype) for entry in entries]
+        return Listing(path, container, group, entries, dtype)
 
     def _container(self, path: str, suffix: Suffix = Suffix()) -> Container:  # noqa: B008
         status = None if path == STDIN else os.stat(path)
@@ -160,14 +163,13 @@ def _no_such_file(text: str) -> InputError:
         return InputError(f"{text!r} names no file", "Name a file, or a layout: 'f32[2,3]'.")
     if os.path.isdir(path):
         return InputError(f"{path} is a folder, and not a Zarr store", "Name a file in it.")
-    if os.path.islink(path):
-        return InputError(f"{path} is a link to {os.readlink(path)}, which does not exist")
     try:
         os.stat(path)
-    except (PermissionError, ValueError) as error:
+    except (FileNotFoundError, NotADirectoryError):
+        if os.path.islink(path):
+            return InputError(f"{path} is a link to {os.readlink(path)}, which does not exist")
+    except (OSError, ValueError) as error:
         return InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}")
-    except OSError:
-        pass
     hint = None
     if re.fullmatch(r"\w+\[.*", text):
         hint = "If it is a layout, start it with a dtype such as f32, bf16 or i64."
@@ -181,6 +183,27 @@ def _no_such_file(text: str) -> InputError:
 
 def _as_group(key: str) -> str:
     return f"{key.strip('/')}/".lstrip("/")
+
+
+def _fitting(path: str, container: Container, key: str) -> list[Entry]:
+    """Empty where the key is no pattern. Brackets that fit nothing are more likely a slice."""
+    if not re.search(r"[*?\[]", key):
+        return []
+    from fnmatch import translate
+
+    pattern = key.strip("/")
+    matches = re.compile(f"{translate(pattern)}|{translate(pattern + '/*')}").match
+    under = _as_group(re.split(r"[*?\[]", pattern)[0].rpartition("/")[0])
+    entries = [entry for entry in container.entries(under) if matches(entry.key)]
+    if not entries and re.search(r"[*?]", key):
+        raise _no_such_key(f"no key in {path} fits {key!r}", key, container)
+    return entries
+
+
+def _retyped(entry: Entry, dtype: DType) -> Entry:
+    if entry.layout is None or entry.layout.dtype.itemsize != dtype.itemsize:
+        return entry
+    return entry._replace(layout=entry.layout._replace(dtype=dtype), problem=None)
 
 
 def _find_key(container: Container, text: str) -> tuple[Entry, str] | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from h5py import h5s, h5t
 
 from tensorop_cli.core.dtypes import DTYPES
 from tensorop_cli.core.errors import InputError
@@ -29,6 +30,28 @@ def values(*shape, dtype="float32", seed=0):
 
 def bfloat16_bits(array):
     return (np.asarray(array, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def float_type(size, fields, bias, base=h5t.IEEE_F32LE):
+    made = base.copy()
+    made.set_fields(*fields)
+    made.set_precision(8 * size)
+    made.set_size(size)
+    made.set_ebias(bias)
+    return made
+
+
+def store_bits(file, key, stored, bits, **settings):
+    dataset = file.create_dataset(key, bits.shape, h5py.Datatype(stored.copy()), **settings)
+    dataset.id.write(h5s.ALL, h5s.ALL, bits, stored)
+
+
+def make_virtual(path, sources, rows=20):
+    layout = h5py.VirtualLayout((rows * len(sources), 300), "f4")
+    for index, source in enumerate(sources):
+        layout[index * rows : (index + 1) * rows] = h5py.VirtualSource(source, "x", (rows, 300))
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
 
 
 def read(ref):
@@ -56,6 +79,28 @@ def load_plainly(ref):
     if path.endswith(".zarr"):
         return np.asarray(pytest.importorskip("zarr").open_group(path, mode="r")[key][...])
     return np.load(path)
+
+
+def save_plainly(path, arrays, **settings):
+    """A container, through the format's own library."""
+    if str(path).endswith(".h5"):
+        with h5py.File(path, "w", **settings) as file:
+            file.update(arrays)
+    elif str(path).endswith(".npz"):
+        np.savez(path, **arrays)
+    else:
+        pytest.importorskip("safetensors.numpy").save_file(arrays, path)
+
+
+def load_all_plainly(path):
+    if str(path).endswith(".h5"):
+        with h5py.File(path) as file:
+            file.visit((keys := []).append)
+            return {key: file[key][()] for key in keys if isinstance(file[key], h5py.Dataset)}
+    if str(path).endswith(".npz"):
+        with np.load(path) as file:
+            return dict(file)
+    return pytest.importorskip("safetensors.numpy").load_file(path)
 
 
 def listed(ref):
@@ -107,6 +152,16 @@ def write(spec, array, dtype=None, **options):
 def snapshot(folder="."):
     """Every name under the folder, with the bytes of those that are files."""
     return {str(p): p.read_bytes() if p.is_file() else None for p in Path(folder).rglob("*")}
+
+
+def bytes_read(action):
+    """What this process reads meanwhile, through any library."""
+    counters = Path("/proc/self/io")
+    if not counters.exists():
+        pytest.skip("needs Linux's count of the bytes read")
+    before = int(counters.read_text().split()[1])
+    action()
+    return int(counters.read_text().split()[1]) - before
 
 
 def start(*args, **settings):

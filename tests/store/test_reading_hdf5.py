@@ -10,12 +10,15 @@ from h5py import h5d, h5s, h5t
 from store_support import (
     assert_same,
     bfloat16_bits,
+    float_type,
     in_tmp_path,  # noqa: F401
     listed,
     load,
+    make_virtual,
     python,
     read,
     refusal,
+    store_bits,
     values,
 )
 
@@ -23,20 +26,6 @@ from tensorop_cli.core.dtypes import BFLOAT16
 from tensorop_cli.store.reader import Reader
 
 X = values(40, 300)
-
-
-def float_type(size, fields, bias, base=h5t.IEEE_F32LE):
-    made = base.copy()
-    made.set_fields(*fields)
-    made.set_precision(8 * size)
-    made.set_size(size)
-    made.set_ebias(bias)
-    return made
-
-
-def store_bits(file, key, stored, bits, **settings):
-    dataset = file.create_dataset(key, bits.shape, h5py.Datatype(stored.copy()), **settings)
-    dataset.id.write(h5s.ALL, h5s.ALL, bits, stored)
 
 
 def test_bfloat16_in_each_of_its_forms():
@@ -160,14 +149,6 @@ def test_a_listing_survives_whatever_is_in_the_file():
             assert problem in refusal(f"x.h5:{key}")
 
 
-def make_virtual(path, sources, rows=20):
-    layout = h5py.VirtualLayout((rows * len(sources), 300), "f4")
-    for index, source in enumerate(sources):
-        layout[index * rows : (index + 1) * rows] = h5py.VirtualSource(source, "x", (rows, 300))
-    with h5py.File(path, "w") as file:
-        file.create_virtual_dataset("x", layout)
-
-
 def test_virtual_datasets_need_all_their_sources():
     os.mkdir("set")
     for name, part in (("a", X[:20]), ("b", X[20:])):
@@ -215,6 +196,15 @@ def test_a_shape_larger_than_the_data_is_refused():
     size, claim = ((0x1234).to_bytes(8, "little"), (2**40).to_bytes(8, "little"))
     Path("x.h5").write_bytes(Path("x.h5").read_bytes().replace(size, claim))
     assert "damaged" in refusal("x.h5:x")
+
+
+def test_a_damaged_root_group_is_refused(cli):
+    with h5py.File("x.h5", "w", libver="latest") as file:
+        file["x"] = X
+    Path("x.h5").write_bytes(Path("x.h5").read_bytes().replace(b"OHDR\2", b"OHDR\7", 1))
+    np.save("x.npy", X)
+    for argv in (["inspect", "x.h5"], ["norm", "x.npy", "-o", "x.h5"]):
+        assert "x.h5 is a damaged" in cli(*argv).stderr
 
 
 def test_netcdf_packing_is_not_applied():

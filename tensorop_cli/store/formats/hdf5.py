@@ -133,16 +133,16 @@ class Hdf5File(Container):
 
     def _links(self, group: Any, key: str) -> list[tuple[bytes, int, int]]:
         """Each link's name and kind, and the address of a hard one's object."""
-        links: list[tuple[bytes, int, int]] = []
+        names: list[bytes] = []
         try:
-            group.links.iterate(
-                lambda name, info: links.append((name, info.type, info.u)), info=True
-            )
+            # In a callback written in Python, h5py would turn Ctrl-C into a SystemError.
+            group.links.iterate(names.append)
+            links = zip(names, map(group.links.get_info, names), strict=True)
+            return [(name, link.type, link.u) for name, link in links]
         except LIBRARY_ERRORS as error:
             raise InputError(
                 f"{self._path} is damaged: cannot list the group /{key}: {reason(error)}"
             ) from None
-        return links
 
     def _visit(self, parent: Any, name: bytes, key: str, kind: int) -> Any:
         """The entry for a link, or the group that it leads to."""
@@ -223,8 +223,9 @@ def _link_text(parent: Any, name: bytes, kind: int) -> str:
 
 def _with_conventions(entry: Entry, layout: Layout, dataset: Any) -> Entry:
     """What attributes say of the values, in the ways of Keras, netCDF and MATLAB."""
-    names: list[str] = []
-    h5a.iterate(dataset, lambda name: names.append(decode(name)))
+    encoded: list[bytes] = []
+    h5a.iterate(dataset, encoded.append)
+    names = set(map(decode, encoded))
     holds_bits = layout.dtype.name == "uint16"
     if holds_bits and "dtype" in names and _text_attribute(dataset, "dtype") == "bfloat16":
         return entry._replace(layout=layout._replace(dtype=BFLOAT16), problem=None)

@@ -22,7 +22,7 @@ def open_file(path: str, writable: bool = False) -> Any:
     deadline = time.monotonic() + _PATIENCE_S
     while True:
         try:
-            return h5py.File(path, "r+" if writable else "r")
+            return _with_sound_root(h5py.File(path, "r+" if writable else "r"))
         except LIBRARY_ERRORS as error:
             locked = getattr(error, "errno", None) == errno.EAGAIN
             if not locked and "already open for read-only" not in str(error):
@@ -60,6 +60,16 @@ def encode(key: str) -> bytes:
 
 def decode(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
+
+
+def _with_sound_root(file: Any) -> Any:
+    """The library opens a file without reading its root group."""
+    try:
+        h5py.h5g.open(file.id, b"/")
+    except LIBRARY_ERRORS:
+        file.close()
+        raise
+    return file
 
 
 def _cannot_open(path: str, error: Exception) -> InputError | MachineError:
