@@ -86,7 +86,7 @@ def failed(call: Call, error: TensorOpError) -> Done:
 
 def skipped(call: Call, reason: str, message: str, after: int | None = None) -> Done:
     why = {"reason": reason, "message": message, "line": after}
-    return Done(new_record(call.command, "skipped") | {"skipped": why, "warnings": []})
+    return Done(new_record(call.command, "skipped") | {"skip": why, "warnings": []})
 
 
 def unaliased(value: Any, aliases: Mapping[str, str]) -> Any:

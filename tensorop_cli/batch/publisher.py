@@ -6,10 +6,11 @@ copy. The wait grows with the file, which keeps the copying to a fixed share of 
 
 import os
 import pickle
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Protocol
+from typing import IO, Protocol
 
 from tensorop_cli.batch.jobs import Done, Job, Task, unaliased
 from tensorop_cli.batch.journal import Journal, Written, stamp_of
@@ -24,6 +25,7 @@ LEAST_WAIT_S = 1.0
 _BYTES_PER_SECOND_OF_WAIT = 100e6
 # Each is an open file.
 _MAX_FOLDERS = 128
+_RECORD_BYTES_IN_MEMORY = 256 << 10
 
 
 class Listener(Protocol):
@@ -46,7 +48,6 @@ class _Finished:
     parcels: Sequence[Parcel]
     aliases: Mapping[str, str]
     error: TensorOpError | None = None
-    report: bytes = b""
 
 
 class Publisher:
@@ -59,6 +60,8 @@ class Publisher:
         self._waiting: list[_Finished] = []
         self._held: PlaceMap[_Finished] = PlaceMap()
         self._held_reads: PlaceMap[bool] = PlaceMap()
+        self._records: IO[bytes]
+        """Those of the waiting jobs."""
         self._due = 0.0
         self._last_flush = monotonic()
 
@@ -112,7 +115,7 @@ class Publisher:
         aliases = job.task.aliases if job.task else {}
         finished = _Finished(job.line.number, job.call.command, None, parcels, aliases)
         self.exit_code = max(self.exit_code, exit_code(record))
-        lost = "error" in record or record.get("skipped", {}).get("reason") == "input_failed"
+        lost = "error" in record or record.get("skip", {}).get("reason") == "input_failed"
         for place in job.writes:
             if lost:
                 self.failures.put(place, job.line.number)
@@ -124,8 +127,9 @@ class Publisher:
             finished.written = Written(job.receipt, places, record["status"] == "ok")
             self._take(job, finished)
         if self._waiting or finished.parcels:
-            # Thousands may wait, and a pickle takes a fraction of the room.
-            finished.report = pickle.dumps((record, _switches(job)))
+            if not self._waiting:
+                self._records = tempfile.SpooledTemporaryFile(_RECORD_BYTES_IN_MEMORY)  # noqa: SIM115
+            pickle.dump((record, _switches(job)), self._records)
             self._waiting.append(finished)
         else:
             self._report(finished, record, _switches(job))
@@ -146,8 +150,10 @@ class Publisher:
                 groups.setdefault(_hdf5_files(finished.parcels), []).append(finished)
         for group in groups.values():
             self._publish(group)
-        for finished in waiting:
-            self._report(finished, *pickle.loads(finished.report))
+        with self._records as records:
+            records.seek(0)
+            for finished in waiting:
+                self._report(finished, *pickle.load(records))
         self._last_flush = monotonic()
 
     def _take(self, job: Job, finished: _Finished) -> None:
@@ -163,6 +169,9 @@ class Publisher:
         elif files and all(parcel.format in ("HDF5", "NPY", "raw") for parcel in parcels):
             wait = max(LEAST_WAIT_S, sum(map(os.path.getsize, files)) / _BYTES_PER_SECOND_OF_WAIT)
             self._due = max(self._due if self._waiting else 0, self._last_flush + wait)
+            # The provenance is in the parcels already, and thousands may wait.
+            options = parcels[0].options._replace(provenance={})
+            finished.parcels = [parcel._replace(options=options) for parcel in parcels]
             for place in finished.written.places:
                 self._held.put(place, finished)
             for place in job.read_places:

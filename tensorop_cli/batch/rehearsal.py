@@ -54,7 +54,7 @@ class Rehearsal(Publisher):
                 task.aliases[f"{path}{planned.suffix}"] = read.ref.removesuffix(slices)
 
     def accept(self, job: Job, record: Record, parcels: Sequence[Parcel]) -> None:
-        unchecked = record.get("skipped", {}).get("reason") == "not_checked"
+        unchecked = record.get("skip", {}).get("reason") == "not_checked"
         layouts = record.get("outputs", {})
         made = [
             (target, place)

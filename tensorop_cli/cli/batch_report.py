@@ -47,7 +47,7 @@ class Tally(ExitStack):
 
     def finished(self, record: Record, given: Mapping[str, object]) -> None:
         """`given` has the line's own --json and --quiet."""
-        outcome = record["skipped"]["reason"] if "skipped" in record else record["status"]
+        outcome = record["skip"]["reason"] if "skip" in record else record["status"]
         self._counts[outcome] += 1
         self.exit_code = max(self.exit_code, exit_code(record))
         place = f"line {record['line']}"
@@ -58,7 +58,7 @@ class Tally(ExitStack):
                 "error", f"{place}: {record['error']['message']}", record["error"]["hint"]
             )
         elif outcome in ("input_failed", "not_checked"):
-            self._mention("skipped", f"{place}: {record['skipped']['message']}")
+            self._mention("skipped", f"{place}: {record['skip']['message']}")
         if outcome not in ("ok", "done") and self._counts[outcome] <= _MAX_LISTED:
             self._lines.setdefault(outcome, []).append(record["line"])
         if self._given["json"] or given.get("json"):

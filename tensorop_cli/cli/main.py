@@ -1,9 +1,11 @@
 """The entry point: parse, run, print, and choose the exit code."""
 
+import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import NoReturn
 
 from typer import Exit
@@ -21,14 +23,22 @@ _STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 
 
 def main() -> NoReturn:
+    # Start-up and long listings make many objects that stay, and few cycles.
+    gc.set_threshold(100_000)
     for number in (signal.SIGTERM, signal.SIGHUP):
         # One that is ignored, as under nohup, stays so.
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    sys.unraisablehook = _interrupt_again
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
     except KeyboardInterrupt:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        from tensorop_cli.store.staging import clear_after_interrupt
+
+        clear_after_interrupt()
         print_message("error", "interrupted")
         code = INTERRUPTED
     except OSError as error:
@@ -75,6 +85,23 @@ def run(argv: Sequence[str]) -> int:
     elif "error" not in record and not given.get("quiet"):
         print_report(command.report(record), stream)
     return exit_code(record)
+
+
+def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops an interrupt that lands in a finaliser, and h5py runs one for every handle."""
+    if not isinstance(lost.exc_value, KeyboardInterrupt):
+        sys.__unraisablehook__(lost)
+        return
+
+    def again(_number: int, frame: FrameType | None) -> None:
+        # Raised inside this hook, it would be dropped too.
+        if frame and frame.f_code is _interrupt_again.__code__:
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+        else:
+            signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGALRM, again)
+    signal.setitimer(signal.ITIMER_REAL, 0.001)
 
 
 def _writes_to_standard_output(outputs: object) -> bool:

@@ -3,10 +3,12 @@
 What is sent is pickled here, so that only the workers need tensorop, and not the scheduler.
 """
 
+import asyncio
 import logging
 import os
 import pickle
 import queue
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -157,6 +159,11 @@ class Cluster:
 @contextmanager
 def open_cluster(address: str, local_workers: int) -> Iterator[Cluster]:
     """`local` starts that many worker processes, which listen on loopback only."""
+    # Dask would take a missing host or port from its settings, or start a cluster of its own.
+    if address != LOCAL and not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:[0-9]{1,5}", address):
+        raise InputError(
+            f"--scheduler: {address!r} is not an address", "Write tcp://HOST:8786, or local."
+        )
     if find_spec("distributed") is None:
         raise MachineError(
             "--scheduler needs Dask, which is not installed",
@@ -179,8 +186,9 @@ def open_cluster(address: str, local_workers: int) -> Iterator[Cluster]:
             except RuntimeError as error:
                 raise MachineError(f"cannot start a local cluster: {error}") from None
         try:
-            client = distributed.Client(place, timeout=CONNECT_S, set_as_default=False)  # type: ignore[no-untyped-call]
-        except (ValueError, TypeError, AssertionError) as error:
+            asyncio.run(asyncio.wait_for(_greet(place), CONNECT_S))
+            client = distributed.Client(place, timeout=_ANSWER_S, set_as_default=False)  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError, OverflowError, RuntimeError) as error:
             raise InputError(
                 f"--scheduler: cannot use {address!r}: {error}", "Write tcp://HOST:8786, or local."
             ) from None
@@ -206,6 +214,16 @@ def stamp_of(path: str) -> Stamp | None:
 
 def first_unseen(stamps: Mapping[str, Stamp | None]) -> str | None:
     return next((path for path, stamp in stamps.items() if stamp_of(path) != stamp), None)
+
+
+async def _greet(address: str) -> None:
+    """A client's own timeout does not cover a port that accepts it and then says nothing."""
+    from distributed import Security
+    from distributed.comm import connect
+
+    secrets = Security().get_connection_args("client")  # type: ignore[no-untyped-call]
+    comm = await connect(address, CONNECT_S, **secrets)  # type: ignore[no-untyped-call]
+    await comm.close()
 
 
 def _local_cluster(workers: int) -> Any:

@@ -1,7 +1,6 @@
 """The record of a job: what `--json` prints, and what the report is drawn from."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from tensorop_cli.core.errors import TensorOpError
@@ -97,7 +96,7 @@ def strict(value: Any) -> Any:
     """The value with each NaN and infinity as a string, as strict JSON needs."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(float(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]

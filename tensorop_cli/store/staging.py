@@ -21,6 +21,10 @@ FOLDER = ".tensorop-tmp"
 _MARKER = r"(job|turn)-[0-9a-f]+"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
+# All that this process has ever used, for `clear_after_interrupt`.
+_parents: set[str] = set()
+_lock_descriptors: set[int] = set()
+
 
 class Staging:
     """A share of the hidden folder in `parent`, for any number of threads.
@@ -38,6 +42,7 @@ class Staging:
         return f"{self.marker}.{int.from_bytes(os.urandom(8))}.partial"
 
     def open(self) -> None:
+        _parents.add(self.parent)
         while self._descriptor is None:
             made = self._make_folder()
             with suppress(FileNotFoundError):  # The last job to leave has just removed the folder.
@@ -137,6 +142,19 @@ class Stagings(ExitStack):
         self._by_parent.clear()
 
 
+def clear_after_interrupt() -> None:
+    """For a process about to exit. A signal may land between making a file and noting it down.
+
+    With every lock dropped, whatever is left counts as abandoned.
+    """
+    for descriptor in list(_lock_descriptors):
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    for parent in list(_parents):
+        with suppress(OSError):
+            Staging(parent).close()
+
+
 def is_being_changed(path: str) -> bool:
     """Whether a live job has its turn at this file."""
     path = os.path.realpath(path)
@@ -183,6 +201,7 @@ def _claim(marker: str, wait: bool) -> int | None:
 
 
 def _lock(descriptor: int, wait: bool) -> bool:
+    _lock_descriptors.add(descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:

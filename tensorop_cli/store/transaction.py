@@ -272,7 +272,7 @@ def _signals_held(needed: bool) -> Iterator[None]:
     heard: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: heard.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     }
     try:
         yield

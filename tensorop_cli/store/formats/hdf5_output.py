@@ -110,6 +110,7 @@ class Hdf5Output(Output):
         else:
             self.finished = self.new_path(staging)
             merged = self._open(self.finished, "x")
+        _start_with_small_cache(merged)
         for parcel in self.parcels:
             with h5py.File(parcel.staged, "r", locking=False) as file:
                 for target in parcel.layouts:
@@ -196,15 +197,24 @@ class Hdf5Output(Output):
         staged, layout = self._datasets[target], self.layouts[target]
         dataset = self._make_dataset(file, layout, staged.chunks)
         if staged.chunks:
-            origins: list[Shape] = []
-            staged.id.chunk_iter(lambda chunk: origins.append(chunk.chunk_offset))
-            for origin in origins:
+            chunks: list[Any] = []
+            # A callback in Python would turn Ctrl-C into a SystemError.
+            staged.id.chunk_iter(chunks.append)
+            for origin in (chunk.chunk_offset for chunk in chunks):
                 skipped_filters, data = staged.id.read_direct_chunk(origin)
                 dataset.id.write_direct_chunk(origin, data, skipped_filters)
         elif layout.size:
             source, into = self._staged.id.get_vfd_handle(), file.id.get_vfd_handle()
             copy_bytes(source, staged.id.get_offset(), layout.nbytes, into, dataset.id.get_offset())
         return dataset
+
+
+def _start_with_small_cache(file: Any) -> None:
+    """New datasets are not looked at again, and take ten times their size in HDF5's cache."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = 128 << 10
+    file.id.set_mdc_config(config)
 
 
 def _set_filters(plist: Any, compress: str | None) -> None:
