@@ -52,6 +52,7 @@ def _cases() -> Iterator[Case]:
     normalisations: list[tuple[str, Shape, dict[str, object]]] = [
         ("layernorm", (9, 768), {}),
         ("layernorm", (70, 37), {}),
+        ("layernorm", (2, 4104), {}),
         ("layernorm", (2, 8200), {}),
         ("rmsnorm", (5, 1001), {}),
         ("groupnorm", (2, 12, 8, 8), {"groups": 3}),

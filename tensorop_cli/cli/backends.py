@@ -42,7 +42,12 @@ def _run(given: Given, progress: Progress | None) -> Record:
         kernels += [_kernel("cupy", name, name == "cuda", gpu["device"]) for name in _GPU_KERNELS]
     passed = _test(kernels, progress) if given["test"] else True
     record = new_record("backends", "ok" if passed else "mismatch")
-    return record | {"kernels": kernels, "gpus": gpus, "warnings": []}
+    return record | {
+        "tested": bool(given["test"]),
+        "kernels": kernels,
+        "gpus": gpus,
+        "warnings": [],
+    }
 
 
 def _cpu_kernels() -> Iterator[Record]:
@@ -75,10 +80,10 @@ def _kernel(
 
 
 def _test(kernels: list[Record], progress: Progress | None) -> bool:
-    """Fills in `test` for each kernel that can run. Whether all of them passed."""
+    """Fills in `test` for each kernel that can run, but the reference. Whether all passed."""
     from tensorop_cli.analysis.selftest import CASES, check_kernels
 
-    tested = [each for each in kernels if each["available"]]
+    tested = [each for each in kernels if each["available"] and not _is_reference(each)]
     found = check_kernels([Settings.read(each) for each in tested], progress)
     for each, failures in zip(tested, found, strict=True):
         each["test"] = {
@@ -87,6 +92,10 @@ def _test(kernels: list[Record], progress: Progress | None) -> bool:
             "failures": [failure._asdict() for failure in failures],
         }
     return not any(found)
+
+
+def _is_reference(kernel: Record) -> bool:
+    return (kernel["backend"], kernel["kernel"]) == ("numpy", "array")
 
 
 def _report(record: Record) -> Report:
@@ -98,6 +107,8 @@ def _report(record: Record) -> Report:
         if not each["available"]:
             return Text(f"cannot run: {each['reason']}", "dim")
         verdict, style = "ready", "green"
+        if record["tested"] and _is_reference(each):
+            verdict = "the reference"
         if test := each["test"]:
             verdict = f"passed {plural(test['cases'], 'case')}"
             if test["failed"]:

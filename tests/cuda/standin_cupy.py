@@ -5,6 +5,7 @@ from NumPy: arrays never mix with NumPy's, a reduction gives an array, new memor
 and a cast flushes float32's subnormal values to zero.
 """
 
+import math
 import operator
 from types import ModuleType, SimpleNamespace
 
@@ -14,7 +15,8 @@ from standin_device import MACHINE, TRANSFER_SECONDS, Memory, MemoryPointer
 
 from tensorop_cli.kernels.cuda import programs
 
-FUNCTIONS = ["abs", "exp2", "frexp", "full_like", "hypot", "isfinite", "isinf", "isnan", "ldexp", "log2", "maximum", "minimum", "ones_like", "sqrt", "where", "zeros", "zeros_like"]
+FUNCTIONS = ("abs", "exp2", "frexp", "full_like", "hypot", "isfinite", "isinf", "isnan", "ldexp")
+FUNCTIONS += ("log2", "maximum", "minimum", "ones_like", "sqrt", "where", "zeros", "zeros_like")
 OPERATORS = ["add", "sub", "mul", "truediv", "pow", "and", "or"]
 SHARED_BYTES_UNASKED = 48 << 10
 
@@ -24,9 +26,10 @@ class ndarray:
     __array_ufunc__ = None
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
-        memptr = memptr or MemoryPointer(Memory(int(np.prod(shape)) * np.dtype(dtype).itemsize), 0)
+        size = math.prod(shape) if isinstance(shape, tuple) else shape
+        memptr = memptr or MemoryPointer(Memory(size * np.dtype(dtype).itemsize), 0)
         self.data, self.device = memptr, memptr.mem.device
-        offset = memptr.ptr - memptr.mem.ptr if np.prod(shape) else 0
+        offset = memptr.ptr - memptr.mem.ptr if size else 0
         self._host = np.ndarray(shape, dtype, memptr.mem.bytes, offset, strides)
 
     def __array__(self, *args, **kwargs):

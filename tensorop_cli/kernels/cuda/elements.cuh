@@ -13,6 +13,9 @@ struct BFloat16 {
     using Bits = unsigned short;
     using Word = unsigned;
     static DEVICE double widen(Bits bits) { return double_from_float_bits(unsigned(bits) << 16); }
+#ifdef HAS_BFLOAT_ROUNDING
+    static DEVICE Bits nearest(double value) { return nearest_bfloat_bits(value); }
+#else
     // Cut to float's precision, with the last bit set if anything was lost. Rounding that again
     // gives what rounding the double directly would.
     static DEVICE Bits nearest(double value) {
@@ -23,6 +26,7 @@ struct BFloat16 {
         bool is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
         return is_nan ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     }
+#endif
 };
 
 struct Float32 {
@@ -76,7 +80,7 @@ template <class F, int PACKS> struct Columns {
     DEVICE int at(int k) const {
         return first + (aligned ? k / PACKED<F> * PACKED<F> * team + k % PACKED<F> : k * team);
     }
-    DEVICE bool has(int k) const { return present >> k & 1; }
+    DEVICE bool has(int k) const { return present >> (aligned ? k - k % PACKED<F> : k) & 1; }
 
     // Columns past the end read as zero.
     DEVICE Pack<F> load(const Bits<F>* row, int pack) const {

@@ -56,10 +56,10 @@ class CudaKernels:
     ) -> None:
         arrays = {"x": x, "weight": weight, "bias": bias, "out": y}
         if frame is None and (fused := self._fused(x, backward=False)):
-            self._run(*fused, how, arrays | statistics._asdict())
+            self._run(fused, how, arrays | statistics._asdict())
             return
         arrays |= _frame_arrays(frame or self._frame(how, x, statistics))
-        self._run("normalise_boxes", self._split(x, backward=False), how, arrays)
+        self._run(self._split(x, backward=False), how, arrays)
 
     def gradient_sums(
         self, x: Array, dy: Array, weight: Array | None, frame: Frame, affine: AffineGradients
@@ -67,7 +67,7 @@ class CudaKernels:
         launch = self._split(x, backward=True)
         partials = self._empty(2 * x.shape[0] * x.shape[2], launch.numbers["pieces"], 1)
         arrays = {"x": x, "dy": dy, "weight": weight, "partials": partials, **_frame_arrays(frame)}
-        self._run_summing("backward_boxes", launch, _ANY, arrays, affine)
+        self._run_summing(launch, _ANY, arrays, affine)
         g, gh = self._reduced("Signed", partials).reshape(2, x.shape[0], x.shape[2])
         return GradientSums(_unit_size(x), g, gh)
 
@@ -84,18 +84,18 @@ class CudaKernels:
     ) -> None:
         arrays = {"x": x, "dy": dy, "weight": weight, "out": dx}
         if sums is None and (fused := self._fused(x, backward=True)):
-            self._run_summing(*fused, how, arrays | _frame_arrays(frame), affine)
+            self._run_summing(fused, how, arrays | _frame_arrays(frame), affine)
             return
         frame = frame or self._frame(how, x, Statistics())
         sums = sums or self.gradient_sums(x, dy, weight, frame, affine)
         arrays |= _frame_arrays(frame) | {"sum_g": sums.g, "sum_gh": sums.gh}
-        self._run("backward_boxes", self._split(x, backward=True), how, arrays, sums.elements)
+        self._run(self._split(x, backward=True), how, arrays, sums.elements)
 
     def power_sums(self, x: Array, p: float) -> PowerSums:
         if x.strides[1 if x.shape[2] == 1 else 2] != x.itemsize:
             x = self._cupy.ascontiguousarray(x)
         if p in _WHOLE_POWERS:
-            total = self._reduced("WholePower", x, p)
+            total = self._reduced("Square" if p == 2 else "WholePower", x, p)
             # Only powers up to 2 may go without a scale. A norm is its own, with a total of 1.
             return (
                 PowerSums(total)
@@ -107,16 +107,11 @@ class CudaKernels:
             return PowerSums(extreme)
         return PowerSums(self._reduced("RelativePower", x, p, scale=extreme), extreme)
 
-    def _fused(self, x: Array, backward: bool) -> tuple[str, Launch] | None:
-        """The kernel that takes whole units with one read, if they fit on chip."""
-        step = "backward" if backward else "normalise"
-        if launch := launches.rows_launch(x.shape, x.itemsize, backward, self._limits):
-            return f"{step}_rows", launch
-        launch = launches.boxes_launch(x.shape, x.itemsize, backward, True, self._limits)
-        return (f"{step}_boxes", launch) if launch.numbers["pieces"] == 1 else None
+    def _fused(self, x: Array, backward: bool) -> Launch | None:
+        return launches.fused_launch(x.shape, x.itemsize, backward, self._limits)
 
     def _split(self, x: Array, backward: bool) -> Launch:
-        return launches.boxes_launch(x.shape, x.itemsize, backward, False, self._limits)
+        return launches.split_launch(x.shape, x.itemsize, backward, self._limits)
 
     def _frame(self, how: Normalisation, x: Array, statistics: Statistics) -> Frame:
         shift, offset, _, gain = self._measured(how, x, statistics)
@@ -127,15 +122,14 @@ class CudaKernels:
         launch = self._split(x, backward=False)
         units, pieces = x.shape[0] * x.shape[2], launch.numbers["pieces"]
         partials, merged = self._empty(units, pieces, 4), self._empty(4, x.shape[0], x.shape[2])
-        self._run("normalise_boxes", launch, how, {"x": x, "partials": partials})
-        grid, numbers, _ = launches.merge_launch(units, pieces)
+        self._run(launch, how, {"x": x, "partials": partials})
+        name, grid, numbers, _ = launches.merge_launch(units, pieces)
         arrays = {"partials": partials, "merged": merged, **statistics._asdict()}
-        self._launcher.launch("merge_moments", grid, numbers | _constants(how, x), **arrays)
+        self._launcher.launch(name, grid, numbers | _constants(how, x), **arrays)
         return merged
 
     def _run(
         self,
-        kernel: str,
         launch: Launch,
         how: Normalisation,
         arrays: dict[str, Array | None],
@@ -146,11 +140,12 @@ class CudaKernels:
         numbers = launch.numbers | _constants(how, x, elements)
         if not _on_pack_boundaries(x, arrays.get("dy"), arrays.get("out")):
             numbers["aligned"] = False
-        self._launcher.launch(variant_name(kernel, _dtype(x)), launch.grid, numbers, **arrays)
+        self._launcher.launch(
+            variant_name(launch.kernel, _dtype(x)), launch.grid, numbers, **arrays
+        )
 
     def _run_summing(
         self,
-        kernel: str,
         launch: Launch,
         how: Normalisation,
         arrays: dict[str, Array | None],
@@ -159,7 +154,7 @@ class CudaKernels:
         """Runs a backward kernel, then adds up its blocks' shares of the weight's gradients."""
         wanted = {f"d{name}": each for name, each in affine._asdict().items() if each is not None}
         shares = {name: self._empty(1, launch.parts, each.size) for name, each in wanted.items()}
-        self._run(kernel, launch, how, arrays | shares)
+        self._run(launch, how, arrays | shares)
         for name, target in wanted.items():
             self._reduced("Signed", shares[name], target=target)
 
@@ -173,14 +168,14 @@ class CudaKernels:
     ) -> Array:
         """(before, after), from (before, length, after). `term` names a struct of norms.cu."""
         before, _, after = x.shape
-        grid, numbers, _ = launches.lines_launch(x.shape, x.itemsize, self._limits)
+        walk, grid, numbers, _ = launches.lines_launch(x.shape, x.itemsize, self._limits)
         slices, strides = numbers["slices"], x.strides[:2]
         numbers = numbers | {"p": p}
         numbers["before_stride"], numbers["row_stride"] = (step // x.itemsize for step in strides)
         if not _on_pack_boundaries(x) or math.gcd(*strides) % PACK_BYTES:
             numbers["aligned"] = False
         out = target if slices == 1 and target is not None else self._empty(before * slices, after)
-        name = variant_name(f"{term}_{'rows' if after == 1 else 'columns'}", _dtype(x))
+        name = variant_name(f"{term}_{walk}", _dtype(x))
         self._launcher.launch(name, grid, numbers, x=x, scale=scale, out=out)
         if slices == 1:
             return out

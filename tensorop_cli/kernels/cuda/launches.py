@@ -18,6 +18,8 @@ SLOT_BYTES = 256
 # while others compute.
 _BOX_BYTES = 32 << 10
 _BOX_ELEMENTS_A_THREAD = 32
+_BOXES_A_MULTIPROCESSOR = 2
+_POSITIONS_A_SHARE = 256
 # With the channels last: the run of each pixel that a box should take, and the least worth reading.
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 # A block adds its samples' shares of dweight plainly, which float64 would show if they were many.
@@ -41,6 +43,7 @@ class Grid(NamedTuple):
 
 
 class Launch(NamedTuple):
+    kernel: str
     grid: Grid
     numbers: dict[str, int]
     """Fields of the kernel's argument. `aligned` is true if the shape allows it."""
@@ -48,30 +51,54 @@ class Launch(NamedTuple):
     """How many shares of the weight's gradients it leaves."""
 
 
-def held_in_registers(itemsize: int, backward: bool) -> int:
+class RowKernel(NamedTuple):
+    name: str
+    held: int
     """The elements of a row that each thread takes."""
-    forward = 8 if itemsize == 8 else 16
-    return forward // 2 if backward else forward
+    keeps_in_shared_memory: bool = False
+
+
+def row_kernels(itemsize: int, backward: bool) -> tuple[RowKernel, ...]:
+    """Those of rows.cu, best first."""
+    held = 8 if itemsize == 8 else 16
+    if not backward:
+        return (RowKernel("normalise_rows", held),)
+    narrow = RowKernel("backward_rows", held // 2)
+    return (narrow,) if itemsize == 8 else (narrow, RowKernel("backward_wide_rows", held, True))
 
 
 @lru_cache(maxsize=256)
-def rows_launch(shape: Shape, itemsize: int, backward: bool, limits: Limits) -> Launch | None:
-    """None unless each unit is one row, short enough to be held in registers."""
+def fused_launch(shape: Shape, itemsize: int, backward: bool, limits: Limits) -> Launch | None:
+    """Takes whole units with one read. None if they do not fit on chip."""
+    for kernel in row_kernels(itemsize, backward):
+        if launch := _rows_launch(kernel, shape, itemsize, limits):
+            return launch
+    launch = _boxes_launch(shape, itemsize, backward, True, limits)
+    return launch if launch.numbers["pieces"] == 1 else None
+
+
+@lru_cache(maxsize=256)
+def split_launch(shape: Shape, itemsize: int, backward: bool, limits: Limits) -> Launch:
+    """Cuts units into pieces of the best size."""
+    return _boxes_launch(shape, itemsize, backward, False, limits)
+
+
+def _rows_launch(kernel: RowKernel, shape: Shape, itemsize: int, limits: Limits) -> Launch | None:
     samples, pixels, groups, width, plane = shape
-    needed = _divided_up(width, held_in_registers(itemsize, backward))
-    if (pixels, groups, plane) != (1, 1, 1) or needed > ROW_THREADS:
-        return None
+    needed = _divided_up(width, kernel.held)
     team = _power_of_two(needed) if needed <= WARP else _rounded_up(needed, WARP)
     threads = team if team > WARP else min(4 * WARP, _rounded_up(samples * team, WARP))
+    shared = SLOT_BYTES + kernel.keeps_in_shared_memory * threads * (3 * kernel.held + 1) * 8
+    if (pixels, groups, plane) != (1, 1, 1) or team > ROW_THREADS or shared > limits.shared_bytes:
+        return None
     teams = threads // team
     blocks = min(_divided_up(samples, teams), limits.multiprocessors * (ROW_THREADS // threads))
     numbers = {"samples": samples, "channels": width, "team": team}
     numbers["aligned"] = width * itemsize % PACK_BYTES == 0
-    return Launch(Grid(blocks, threads), numbers, blocks * teams)
+    return Launch(kernel.name, Grid(blocks, threads, shared), numbers, blocks * teams)
 
 
-@lru_cache(maxsize=256)
-def boxes_launch(
+def _boxes_launch(
     shape: Shape, itemsize: int, backward: bool, fused: bool, limits: Limits
 ) -> Launch:
     """`fused`: take whole units if a block can hold them at all. `pieces` is then 1."""
@@ -102,13 +129,13 @@ def boxes_launch(
     position_blocks = _divided_up(positions, box.positions)
     pieces = position_blocks * _divided_up(channels, box.channels)
     per_sample = pieces * _divided_up(groups, box.groups)
-    sample_blocks = _MAX_BLOCKS // per_sample
+    sample_blocks = min(samples, _MAX_BLOCKS // per_sample)
     if backward:
-        # Each block leaves a share of the weight's gradients, so there should be no more than help.
-        enough = _divided_up(2 * _busy_threads(limits), threads * per_sample)
+        # Each block leaves a share of the weight's gradients, which must stay small beside x.
+        small = samples * box.positions // _POSITIONS_A_SHARE
+        busy = _divided_up(_BOXES_A_MULTIPROCESSOR * limits.multiprocessors, per_sample)
         exact = _divided_up(samples, _FLOAT64_SAMPLES_A_BLOCK) if itemsize == 8 else 1
-        sample_blocks = min(sample_blocks, max(enough, exact))
-    sample_blocks = min(sample_blocks, samples)
+        sample_blocks = min(sample_blocks, max(small, busy, exact))
     numbers = {
         "samples": samples,
         "groups": groups,
@@ -125,7 +152,8 @@ def boxes_launch(
         "aligned": gcd(*steps) % pack == 0,
     }
     grid = Grid(sample_blocks * per_sample, threads, SLOT_BYTES + operands * stage * itemsize)
-    return Launch(grid, numbers, sample_blocks * position_blocks)
+    kernel = "backward_boxes" if backward else "normalise_boxes"
+    return Launch(kernel, grid, numbers, sample_blocks * position_blocks)
 
 
 class _Box(NamedTuple):
@@ -193,7 +221,7 @@ def _channel_team(box: _Box, team: int, channels_last: bool) -> int:
 def merge_launch(units: int, pieces: int) -> Launch:
     team = min(THREADS, _power_of_two(_divided_up(pieces, 4)))
     numbers = {"samples": units, "groups": 1, "pieces": pieces, "team": team}
-    return Launch(_grid_of(units * team), numbers)
+    return Launch("merge_moments", _grid_of(units * team), numbers)
 
 
 @lru_cache(maxsize=256)
@@ -213,7 +241,7 @@ def lines_launch(shape: Shape, itemsize: int, limits: Limits) -> Launch:
     slices = _divided_up(length, _divided_up(length, slices))
     numbers = {"before": before, "length": length, "after": after, "slices": slices, "team": team}
     numbers["aligned"] = after % pack == 0
-    return Launch(_grid_of(threads * slices), numbers)
+    return Launch("rows" if after == 1 else "columns", _grid_of(threads * slices), numbers)
 
 
 def elements_grid(count: int, limits: Limits) -> Grid:
@@ -229,7 +257,7 @@ def _grid_of(threads: int) -> Grid:
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:
-    """A size up to `most` that cuts `total` into near-equal parts, and is a multiple if it can be."""
+    """A size up to `most` that cuts `total` into near-equal parts: a multiple, if it can be."""
     if total <= most:
         return total
     if most < multiple:

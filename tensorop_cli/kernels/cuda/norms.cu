@@ -24,13 +24,17 @@ template <class F> struct Signed {
     static DEVICE double combine(const Lines&, double a, double b) { return a + b; }
 };
 
-// For p from 0 to 4, where no power of an ordinary value leaves double's range.
+template <class F> struct Square : Signed<F> {
+    DEVICE void add(const Lines&, double x) { this->sum.add(x * x); }
+};
+
+// For p of 0, 1, 3 or 4, where no power of an ordinary value leaves double's range.
 template <class F> struct WholePower : Signed<F> {
     DEVICE void add(const Lines& lines, double x) {
         const int p = lines.p;
         const double size = fabs(x), square = x * x;
-        if (p == 2) this->sum.add(square);
-        else if (p < 2) this->sum.add(p == 1 ? size : x != 0);
+        if (p == 0) this->sum.add(x != 0);
+        else if (p == 1) this->sum.add(size);
         else this->sum.add(square * (p == 3 ? size : square));
     }
 };

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorop_cli.core.dtypes import FLOAT64, FLOATS, DType
-from tensorop_cli.kernels.cuda.launches import ROW_THREADS, THREADS, Grid, Limits, held_in_registers
+from tensorop_cli.kernels.cuda.launches import ROW_THREADS, THREADS, Grid, Limits, row_kernels
 from tensorop_cli.kernels.interface import Array
 
 # No contraction: the exact sums depend on each rounding being the one written.
 OPTIONS = ("--std=c++17", "--fmad=false")
 HEADERS = ("ptx.cuh", "elements.cuh", "sums.cuh", "units.cuh")
-# One module holds one kernel.
 ENTRY = "tensorop_{}"
 
 
@@ -67,14 +66,16 @@ def _variants() -> dict[str, Variant]:
     for dtype in FLOATS:
         format = dtype.name.replace("float", "Float").replace("b", "B")
         for step, backward in (("normalise", False), ("backward", True)):
-            held = held_in_registers(dtype.itemsize, backward)
-            found[variant_name(f"{step}_rows", dtype)] = Variant(
-                "rows.cu", f"{step}_rows<{format}, {held}>", TILE, (ROW_THREADS, 1)
-            )
+            for name, held, shared in row_kernels(dtype.itemsize, backward):
+                kept = f", {'InSharedMemory' if shared else 'InRegisters'}" * backward
+                found[variant_name(name, dtype)] = Variant(
+                    "rows.cu", f"{step}_rows<{format}, {held}{kept}>", TILE, (ROW_THREADS, 1)
+                )
             found[variant_name(f"{step}_boxes", dtype)] = Variant(
                 "boxes.cu", f"{step}_boxes<{format}>", TILE, (ROW_THREADS, 2)
             )
-        terms = ["WholePower", "RelativePower", "Extreme"] + ["Signed"] * (dtype == FLOAT64)
+        terms = ["Square", "WholePower", "RelativePower", "Extreme"]
+        terms += ["Signed"] * (dtype == FLOAT64)
         for term in terms:
             for walk in ("rows", "columns"):
                 found[variant_name(f"{term}_{walk}", dtype)] = Variant(
@@ -114,9 +115,8 @@ class Launcher:
     def __init__(self, cupy: Any, device: int) -> None:
         self.cupy = cupy
         attributes = cupy.cuda.Device(device).attributes
-        self.limits = Limits(
-            attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"]
-        )
+        self._shared_bytes = attributes["MaxSharedMemoryPerBlockOptin"]
+        self.limits = Limits(attributes["MultiProcessorCount"], self._shared_bytes)
         self._kernels: dict[str, Any] = {}
 
     def launch(
@@ -128,9 +128,8 @@ class Launcher:
 
     def _compiled(self, name: str) -> Any:
         kernel = self.cupy.RawKernel(source(name), ENTRY.format(name), OPTIONS)
-        if "_boxes" in name:
-            # A block gets more than 48 KiB only on request.
-            kernel.max_dynamic_shared_size_bytes = self.limits.shared_bytes
+        # A block gets more than 48 KiB only on request.
+        kernel.max_dynamic_shared_size_bytes = self._shared_bytes
         self._kernels[name] = kernel
         return kernel
 

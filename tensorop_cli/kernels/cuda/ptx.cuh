@@ -29,6 +29,15 @@ DEVICE unsigned short nearest_half_bits(double value) {
     return bits;
 }
 
+#if __CUDA_ARCH__ >= 900
+#define HAS_BFLOAT_ROUNDING
+DEVICE unsigned short nearest_bfloat_bits(double value) {
+    unsigned short bits;
+    asm("cvt.rn.bf16.f64 %0, %1;" : "=h"(bits) : "d"(value));
+    return bits;
+}
+#endif
+
 DEVICE char* shared_memory() {
     extern __shared__ __align__(16) char bytes[];
     return bytes;

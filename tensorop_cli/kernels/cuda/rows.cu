@@ -1,7 +1,7 @@
 // Layernorm and rmsnorm on rows that fit in registers: one read and one write.
 //
 // A team of threads takes a row at a time, and each thread keeps to its own columns. So the
-// weights, and the sums for their gradients, stay in registers from the first row to the last.
+// weights, and the sums for their gradients, stay on chip from the first row to the last.
 // The next row is asked for before this one is worked on.
 
 template <class F, int PACKS> struct Row {
@@ -16,12 +16,13 @@ template <class F, int PACKS> struct RowWalk {
     const Columns<F, PACKS> columns;
     const int teams, place;
 
-    DEVICE explicit RowWalk(const Tile& t)
+    DEVICE RowWalk(const Tile& t, bool aligned)
         : t(t),
-          columns(threadIdx.x % int(t.team), t.team, t.channels, t.aligned),
+          columns(threadIdx.x % int(t.team), t.team, t.channels, aligned),
           teams(blockDim.x / int(t.team)),
           place(threadIdx.x / int(t.team)) {}
 
+    DEVICE int column_or_first(int k) const { return columns.has(k) ? columns.at(k) : 0; }
     DEVICE Index start() const { return Index(blockIdx.x) * teams + place; }
     DEVICE Index step() const { return Index(gridDim.x) * teams; }
     DEVICE bool block_has(Index row) const { return row - place < t.samples; }
@@ -48,7 +49,7 @@ template <class F, int PACKS> struct RowWalk {
     }
 
     template <int COUNT> DEVICE Moments moments(const double (&x)[COUNT], Bits<F> member) const {
-        const int rounds = rounds_for<F>(t.channels);
+        const int rounds = rounds_for<F>(COUNT * MOST_WARPS * WARP);
         return measure(t, F::widen(member), t.share, rounds, [&](double centre) {
             Pair sums{};
 #pragma unroll
@@ -60,14 +61,13 @@ template <class F, int PACKS> struct RowWalk {
     }
 };
 
-template <class F, int HELD> DEVICE void normalise_rows(const Tile& t) {
-    const RowWalk<F, HELD / PACKED<F>> walk(t);
+template <class F, int HELD> DEVICE void normalise_each_row(const Tile& t, bool aligned) {
+    const RowWalk<F, HELD / PACKED<F>> walk(t, aligned);
     double weight[HELD], bias[HELD];
 #pragma unroll
     for (int k = 0; k < HELD; k++) {
-        const int column = walk.columns.has(k) ? walk.columns.at(k) : 0;
-        weight[k] = weight_at(t, column);
-        bias[k] = bias_at(t, column);
+        weight[k] = weight_at(t, walk.column_or_first(k));
+        bias[k] = bias_at(t, walk.column_or_first(k));
     }
 
     Index row = walk.start();
@@ -89,12 +89,32 @@ template <class F, int HELD> DEVICE void normalise_rows(const Tile& t) {
     }
 }
 
-template <class F, int HELD> DEVICE void backward_rows(const Tile& t) {
-    const RowWalk<F, HELD / PACKED<F>> walk(t);
-    double weight[HELD];
+// What a thread keeps of each of its columns on the way back.
+template <class F, int HELD> struct InRegisters {
+    double weights[HELD];
     Sum<F> dweight[HELD], dbias[HELD];
+
+    DEVICE void begin(int k, double weight) { weights[k] = weight; }
+    DEVICE double weight(int k) const { return weights[k]; }
+    DEVICE void add(int k, double dy_h, double dy) { dweight[k].add(dy_h), dbias[k].add(dy); }
+    DEVICE Pair sums(int k) const { return {dweight[k].value(), dbias[k].value()}; }
+};
+
+// The same for twice the width, but not for float64. An odd stride spreads threads over the banks.
+template <class F, int HELD> struct InSharedMemory {
+    double* own = (double*)(shared_memory() + SLOT_BYTES) + threadIdx.x * (3 * HELD + 1);
+
+    DEVICE void begin(int k, double weight) { own[3 * k] = weight, own[3 * k + 1] = own[3 * k + 2] = 0; }
+    DEVICE double weight(int k) const { return own[3 * k]; }
+    DEVICE void add(int k, double dy_h, double dy) { own[3 * k + 1] += dy_h, own[3 * k + 2] += dy; }
+    DEVICE Pair sums(int k) const { return {own[3 * k + 1], own[3 * k + 2]}; }
+};
+
+template <class F, int HELD, class Kept> DEVICE void backward_each_row(const Tile& t, bool aligned) {
+    const RowWalk<F, HELD / PACKED<F>> walk(t, aligned);
+    Kept kept;
 #pragma unroll
-    for (int k = 0; k < HELD; k++) weight[k] = weight_at(t, walk.columns.has(k) ? walk.columns.at(k) : 0);
+    for (int k = 0; k < HELD; k++) kept.begin(k, weight_at(t, walk.column_or_first(k)));
 
     Index row = walk.start();
     auto next_x = walk.load(t.x, row), next_dy = walk.load(t.dy, row);
@@ -115,9 +135,8 @@ template <class F, int HELD> DEVICE void backward_rows(const Tile& t) {
         for (int k = 0; k < HELD; k++) {
             if (!walk.columns.has(k) || row >= t.samples) continue;
             h[k] = frame.standardised(h[k]);
-            dweight[k].add(g[k] * h[k]);
-            dbias[k].add(g[k]);
-            g[k] *= weight[k];
+            kept.add(k, g[k] * h[k], g[k]);
+            g[k] *= kept.weight(k);
             sums = {sums.a + g[k], fma(g[k], h[k], sums.b)};
         }
         const Slope slope(t, frame, sum_across(t.team, sums));
@@ -127,7 +146,18 @@ template <class F, int HELD> DEVICE void backward_rows(const Tile& t) {
 #pragma unroll
     for (int k = 0; k < HELD; k++) {
         const Index at = walk.start() * t.channels + walk.columns.at(k);
-        if (walk.columns.has(k) && t.dweight) t.dweight[at] = dweight[k].value();
-        if (walk.columns.has(k) && t.dbias) t.dbias[at] = dbias[k].value();
+        if (walk.columns.has(k) && t.dweight) t.dweight[at] = kept.sums(k).a;
+        if (walk.columns.has(k) && t.dbias) t.dbias[at] = kept.sums(k).b;
     }
+}
+
+// Each path gets its own copy of the loop, so that the aligned one spends no registers on the other.
+template <class F, int HELD> DEVICE void normalise_rows(const Tile& t) {
+    if (t.aligned) normalise_each_row<F, HELD>(t, true);
+    else normalise_each_row<F, HELD>(t, false);
+}
+
+template <class F, int HELD, template <class, int> class Kept> DEVICE void backward_rows(const Tile& t) {
+    if (t.aligned) backward_each_row<F, HELD, Kept<F, HELD>>(t, true);
+    else backward_each_row<F, HELD, Kept<F, HELD>>(t, false);
 }

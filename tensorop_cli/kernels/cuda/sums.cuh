@@ -1,6 +1,6 @@
 // Sums within a thread and across a team of threads, always in the same order.
 
-constexpr int WARP = 32;
+constexpr int WARP = 32, MOST_WARPS = 16;
 
 // Adds `term` to `total`, and returns what the rounding lost.
 DEVICE double add_exactly(double& total, double term) {
@@ -31,7 +31,7 @@ DEVICE double exchanged(double value, int step) { return __shfl_xor_sync(~0u, va
 DEVICE Pair exchanged(Pair pair, int step) { return {exchanged(pair.a, step), exchanged(pair.b, step)}; }
 
 // The start of shared memory, where each warp leaves its result. SLOT_BYTES in launches.py.
-constexpr int SLOT_BYTES = 16 * sizeof(Pair);
+constexpr int SLOT_BYTES = MOST_WARPS * sizeof(Pair);
 
 // Combines the values of each `team` consecutive threads, and gives all of them the result. A team
 // is a power of two or whole warps. Every thread of the block must call this.

@@ -1,0 +1,96 @@
+"""How the Python functions take their arguments, and what they tell editors."""
+
+import ast
+import inspect
+import pickle
+from importlib.resources import files
+
+import numpy as np
+import oracle
+import pytest
+
+import tensorop_cli
+from tensorop_cli import InputError, TensorOpError, broadcast, layernorm, norm, permute
+from tensorop_cli.ops import OPS
+
+X = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
+STUB = ast.parse(files("tensorop_cli.api").joinpath("__init__.pyi").read_text())
+DECLARED = {node.name: node for node in STUB.body if hasattr(node, "name")}
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_the_stub_says_what_the_function_takes_and_returns(op):
+    name = op.name.replace("-", "_")
+    stub, function = DECLARED[name], getattr(tensorop_cli, name)
+    keywords = {
+        argument.arg: inspect.Parameter.empty if default is None else ast.literal_eval(default)
+        for argument, default in zip(stub.args.kwonlyargs, stub.args.kw_defaults, strict=True)
+    }
+    options = [field.target.id for field in DECLARED["_Options"].body]
+    parameters = inspect.signature(function).parameters
+    assert list(parameters) == ["x", *keywords, *options]
+    assert {key: parameters[key].default for key in keywords} == keywords
+    if len(op.outputs) > 1:
+        assert getattr(tensorop_cli, stub.returns.value.id)._fields == op.outputs
+    assert name in tensorop_cli.__all__
+
+
+def test_everything_public_exists_and_nothing_else_does():
+    assert all(getattr(tensorop_cli, name) for name in dir(tensorop_cli))
+    with pytest.raises(AttributeError):
+        _ = tensorop_cli.batchnorm
+
+
+def test_functions_and_results_pickle():
+    result = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(layernorm))(X)))
+    assert isinstance(result, tensorop_cli.Normalized)
+    oracle.check("layernorm", X, {}, result)
+
+
+def test_every_default_may_be_passed_back():
+    defaults = {name: p.default for name, p in inspect.signature(layernorm).parameters.items()}
+    oracle.check("layernorm", X, {}, layernorm(**defaults | {"x": X}))
+
+
+def test_a_misspelt_keyword_is_named_with_its_neighbour():
+    with pytest.raises(TypeError, match=r"'keepdim'\. Did you mean 'keepdims'\?"):
+        norm(X, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [X.tolist(), X.astype(">f4"), memoryview(X), np.broadcast_to(X, X.shape)],
+    ids=["list", "big-endian", "buffer", "read-only"],
+)
+def test_anything_that_numpy_reads_as_numbers(given):
+    values = np.asarray(given)
+    oracle.check("norm", values.astype(values.dtype.name), {}, norm(given))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (np.ma.masked_less(X, 0), "masked"),
+        ([[1.0], [1.0, 2.0]], "cannot be read as an array"),
+        ("x.npy", "has dtype"),
+        (None, "has dtype"),
+    ],
+)
+def test_anything_else_is_refused(given, message):
+    with pytest.raises(InputError, match=message) as raised:
+        layernorm(given)
+    assert isinstance(raised.value, TensorOpError)
+
+
+def test_inputs_are_left_alone_and_views_share_their_memory():
+    x = X.copy()
+    assert not np.shares_memory(layernorm(x, weight=x[0]).y, x)
+    np.testing.assert_array_equal(x, X)
+    assert np.shares_memory(permute(x, dims=(1, 0)), x)
+    assert not broadcast(x, to=(2, 3, 8)).flags.writeable
+
+
+def test_a_warning_points_at_the_caller():
+    with pytest.warns(UserWarning, match="past 2") as caught:
+        norm(np.array([2**60]))
+    assert caught[0].filename == __file__
