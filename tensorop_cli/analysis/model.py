@@ -5,7 +5,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from tensorop_cli.analysis.precision import PRECISIONS
 from tensorop_cli.analysis.rows import Arrays
+from tensorop_cli.core.dtypes import DType
 from tensorop_cli.store.tensor import HostArray
 
 Parts = Callable[[], Iterable[Arrays]]
@@ -37,16 +39,24 @@ class Model(Protocol):
         """Scores of the rows, each highest where some fault would show best."""
 
 
-class Given:
+class Given(NamedTuple):
     """The values are the operand `want`. The operand `slack`, if any, is their bound."""
 
-    reach: Reach = "element"
+    rounded_to: DType | None = None
+
+    @property
+    def reach(self) -> Reach:
+        return "element"
 
     def measure(self, parts: Parts) -> None:
         return None
 
     def expect(self, arrays: Arrays, measures: None) -> Expected:
-        return Expected(arrays["want"], arrays.get("slack", np.zeros((1, 1))))
+        want, bound = arrays["want"], arrays.get("slack", np.zeros((1, 1)))
+        if self.rounded_to:
+            precision = PRECISIONS[self.rounded_to]
+            bound = bound + np.abs(want * precision.roundoff) + precision.smallest
+        return Expected(want, bound)
 
     def telling(self, measures: None) -> tuple[HostArray, ...]:
         return ()

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorop_cli.analysis.model import Expected, Parts, Reach, extremes
-from tensorop_cli.analysis.precision import PRECISIONS
+from tensorop_cli.analysis.precision import PRECISIONS, rounded
 from tensorop_cli.analysis.rows import Arrays
 from tensorop_cli.analysis.sums import LONGEST_RUN, Arithmetic, RowSum, row_sum
 from tensorop_cli.core.dtypes import FLOAT32
 from tensorop_cli.store.tensor import HostArray
 
 _REACH: dict[str, Reach] = {"mean": "row", "rstd": "row", "dweight": "channel", "dbias": "channel"}
+_MOST_ROWS_SUMMED_IN_HALF = 256
 _ZERO = np.zeros((1, 1))
 
 
@@ -75,6 +76,8 @@ class Normalisation(NamedTuple):
     rstd_holds_variance: bool = False
     terms: int = 1
     """How many each value of dweight or dbias sums."""
+    samples: int = 1
+    """How many rows those terms come from."""
 
     @property
     def reach(self) -> Reach:
@@ -100,10 +103,13 @@ class Normalisation(NamedTuple):
             )
         elif self.is_gradient and self.arithmetic.half:
             # The forward pass may have saved its statistics in the half dtype.
-            half, tiny = self.arithmetic.half, self.arithmetic.tiny
+            mean, rstd = measures.mean, measures.rstd
+            mean_lost, rstd_lost = (
+                np.abs(rounded(each, self.arithmetic.dtype) - each) for each in (mean, rstd)
+            )
             measures = measures._replace(
-                mean_error=measures.mean_error + half * measures.condition + tiny * measures.rstd,
-                rstd_error=measures.rstd_error + half + tiny / measures.rstd,
+                mean_error=2 * measures.mean_error + mean_lost * rstd,
+                rstd_error=2 * measures.rstd_error + rstd_lost / rstd,
             )
         return self.with_gradient_sums(parts, measures)
 
@@ -139,7 +145,8 @@ class Normalisation(NamedTuple):
             return self._dx(arrays, h, shifted, measures)
         weight, bias = arrays.get("weight", 1.0), arrays.get("bias", _ZERO)
         y = h * weight + bias
-        h_error = np.abs(h) * (measures.rstd_error + 3 * v) + (shifted + self.arithmetic.tiny)
+        relative = measures.rstd_error + (3 if "weight" in arrays else 2) * v
+        h_error = np.abs(h) * relative + (shifted + self.arithmetic.tiny)
         floor = v * np.abs(bias) + self.arithmetic.tiny
         return Expected(y, h_error * np.abs(weight) + v * np.abs(y) + floor)
 
@@ -147,7 +154,13 @@ class Normalisation(NamedTuple):
         """A channel's value, from the sum of its terms and the error of those."""
         drift = self.arithmetic.u * min(self.terms, LONGEST_RUN) / 4
         relative = self.arithmetic.sum_error(self.terms) + drift + 2 * self.arithmetic.v
+        relative += self._running_sum_error
         return Expected(total, error + relative * np.abs(total) + self.arithmetic.tiny)
+
+    @property
+    def _running_sum_error(self) -> float:
+        """PyTorch's CPU kernels add up the rows' shares of a gradient in its own half dtype."""
+        return self.arithmetic.half * math.sqrt(min(self.samples, _MOST_ROWS_SUMMED_IN_HALF))
 
     def _moments(self, parts: Parts) -> Measures:
         u, accumulator = self.arithmetic.u, self.arithmetic.accumulator
@@ -217,7 +230,7 @@ class Normalisation(NamedTuple):
     def _terms(self, dy: HostArray, h: HostArray, measures: Measures) -> Expected:
         # Partial sums wander to a few times the root of the sum of squares.
         walk = 16 * self.arithmetic.sum_error(self.terms)
-        rounding = walk + 6 * self.arithmetic.half
+        rounding = walk + 6 * self.arithmetic.half + 1.5 * self._running_sum_error
         if self.output == "dbias":
             return Expected(dy, rounding * np.abs(dy))
         terms = dy * h

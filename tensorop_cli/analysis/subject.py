@@ -96,13 +96,15 @@ def op_subject(
         counts = like.count_threshold is not None and -np.inf < params["p"] < like.count_threshold
         model = PNorm(0 if counts else params["p"], flat.work().split[0], Arithmetic(dtype))
     else:
+        summed = [axis for axis, size in enumerate(work.outputs[output].shape) if size == 1]
         model = Normalisation(
             output,
             params["eps"],
             "rms" not in step.step.op.name,
             Arithmetic(dtype),
             like.group_rstd_holds_variance and "groups" in params,
-            prod(work.domain) // max(1, prod(work.outputs[output].shape)),
+            terms=prod(work.domain[axis] for axis in summed),
+            samples=prod(work.domain[axis] for axis in summed if axis not in work.reduced),
         )
     layout = inference.outputs[output]
     assert isinstance(layout, Layout)

@@ -1,0 +1,48 @@
+"""What a cause says, and the ways in which one is put forward."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorop_cli.analysis.case import Origin
+from tensorop_cli.analysis.model import Expected
+from tensorop_cli.analysis.rows import index_of
+from tensorop_cli.analysis.sample import Sample
+from tensorop_cli.analysis.wording import format_index
+
+UNKNOWN = "unknown"
+LOOK_CLOSER = "no known cause fits: start from where the errors sit"
+
+# A guess that was fitted to the data must beat one that was not by this factor.
+FIXED = 1.0
+ROUND_NUMBER = 1.02
+ONE_NUMBER = 1.12
+ODD_NUMBER = 1.25
+EVERY_ROW = 1.4
+
+
+class Cause(NamedTuple):
+    id: str
+    evidence: str
+    fix: str = LOOK_CLOSER
+    price: float = FIXED
+    figures: Mapping[str, float] = {}
+
+
+Guesses = Iterator[tuple[Cause, Expected]]
+"""Each cause with what it predicts of a sample. The first of an id is its most usual form."""
+
+
+def row_name(sample: Sample, origin: Origin, row: int) -> str:
+    """As in `row [0,3]`."""
+    rows = sample.subject.rows
+    index = index_of(int(sample.positions[row, 0]), rows.domain)
+    kept = [at for axis, at in enumerate(index) if axis not in rows.reduced]
+    noun = "row" if origin.channel_axis is None else "group"
+    return f"{noun} {format_index(kept)}" if kept else f"the {noun}"
+
+
+def worst_row(sample: Sample) -> int:
+    excess = np.where(sample.bad, sample.excess(sample.right), 0)
+    return int(excess.max(axis=1).argmax())

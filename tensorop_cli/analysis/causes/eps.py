@@ -1,0 +1,86 @@
+"""`eps-value`: the kernel added something else to the variance."""
+
+import math
+
+import numpy as np
+
+from tensorop_cli.analysis.case import Origin
+from tensorop_cli.analysis.causes.cause import ODD_NUMBER, ROUND_NUMBER, Cause, Guesses
+from tensorop_cli.analysis.causes.statistics import Implied, expect_statistics, model_of
+from tensorop_cli.analysis.sample import Sample
+
+_DEFAULTS = {
+    1e-3: "the default of Keras",
+    1e-5: "the default of PyTorch and ONNX",
+    1e-6: "the default of Flax, and of Keras for RMSNorm",
+    1e-12: "BERT's",
+}
+_USUAL = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-12, 0.0)
+_STANDARD_ERRORS = 3
+
+
+def nearby_eps(sample: Sample, origin: Origin) -> Guesses:
+    """The likeliest slip, which is also the hardest to see: 1e-5 for 1e-6, or the reverse."""
+    yield from _using(sample, 1e-6 if model_of(sample).eps == 1e-5 else 1e-5)
+
+
+def eps_value(sample: Sample, implied: Implied) -> Guesses:
+    if implied.variance is None:
+        for eps in _USUAL:
+            yield from _using(sample, eps)
+        return
+    model = model_of(sample)
+    each = implied.variance.value + model.eps - sample.measures.variance
+    usable = np.isfinite(each) & np.isfinite(implied.variance.noise) & (implied.variance.noise > 0)
+    if not usable.any():
+        return
+    each, noise = each[usable], implied.variance.noise[usable]
+    weights = (noise.min() / noise) ** 2
+    estimate = float(np.average(each, weights=weights))
+    # Rows that disagree by more than their noise widen the uncertainty.
+    scatter = math.sqrt(max(1.0, np.sum(((each - estimate) / noise) ** 2) / max(1, each.size - 1)))
+    uncertainty = _STANDARD_ERRORS * scatter * float(noise.min() / np.sqrt(weights.sum()))
+    if not math.isfinite(estimate + uncertainty) or estimate < -2 * uncertainty:
+        return
+    estimate = max(estimate, 0.0)
+    figures = {"estimate": estimate, "uncertainty": uncertainty}
+    # An eps that was itself rounded to half is a little off a round number.
+    reach = 1.5 * uncertainty + 2 * model.arithmetic.v * estimate
+    near = sorted(
+        (eps for eps in _USUAL if abs(eps - estimate) <= reach), key=lambda e: abs(e - estimate)
+    )
+    short = float(f"{estimate:.0e}")
+    if not near and abs(short - estimate) <= reach < estimate / 50 and short <= 0.01:
+        near = [short]
+    if len(near) > 1 and estimate <= 1.5 * uncertainty:
+        evidence = (
+            f"the values fit an eps below {estimate + uncertainty:.0e}, or none, not {model.eps:g}"
+        )
+        cause = Cause(
+            "eps-value", evidence, f"set the kernel's eps to {model.eps:g}", ROUND_NUMBER, figures
+        )
+        yield cause, expect_statistics(sample, None, None, model._replace(eps=near[0]))
+        return
+    digits = min(6, max(1, math.ceil(math.log10(max(estimate / uncertainty, 1)))))
+    stated = f"{estimate:.{digits}e} +/- {uncertainty:.0e}"
+    for eps, price in [*((eps, ROUND_NUMBER) for eps in near[:1]), (estimate, ODD_NUMBER)]:
+        yield from _using(sample, eps, stated, price, figures)
+
+
+def _using(
+    sample: Sample,
+    eps: float,
+    stated: str | None = None,
+    price: float = ROUND_NUMBER,
+    figures: dict[str, float] | None = None,
+) -> Guesses:
+    model = model_of(sample)
+    known = f"; {eps:g} is {_DEFAULTS[eps]}" if eps in _DEFAULTS else ""
+    cause = Cause(
+        "eps-value",
+        f"the values fit eps = {stated or f'{eps:g}'}, not {model.eps:g}{known}",
+        f"set the kernel's eps to {model.eps:g}, or pass --eps {eps:.4g} if that is meant",
+        price,
+        figures or {"estimate": eps},
+    )
+    yield cause, expect_statistics(sample, None, None, model._replace(eps=eps))

@@ -1,0 +1,92 @@
+"""`one-pass-variance`: E[x^2] - mean^2, whose error grows with the square of the mean."""
+
+import numpy as np
+
+from tensorop_cli.analysis.case import Origin
+from tensorop_cli.analysis.causes.cause import (
+    EVERY_ROW,
+    ONE_NUMBER,
+    Cause,
+    Guesses,
+    row_name,
+    worst_row,
+)
+from tensorop_cli.analysis.causes.statistics import Implied, expect_statistics, model_of
+from tensorop_cli.analysis.precision import HALVES, PRECISIONS
+from tensorop_cli.analysis.sample import Sample
+from tensorop_cli.analysis.sums import LONGEST_RUN, RowSum
+from tensorop_cli.analysis.wording import format_share
+from tensorop_cli.core.dtypes import FLOAT32, DType
+from tensorop_cli.store.tensor import HostArray
+
+_FIX = "subtract the mean before squaring, or use Welford's method"
+
+
+def typical_one_pass(sample: Sample, origin: Origin) -> Guesses:
+    model, m = model_of(sample), sample.measures
+    lost = 2 * PRECISIONS[model.arithmetic.accumulator].roundoff * m.mean**2
+    yield Cause("one-pass-variance", ""), expect_statistics(sample, None, m.variance + lost)
+
+
+def one_pass_variance(sample: Sample, origin: Origin, implied: Implied) -> Guesses:
+    """The error depends on the order of the sums, so only its size can be tested."""
+    model, m = model_of(sample), sample.measures
+    if implied.variance is None or not model.centred:
+        return
+    # Without a mean that outweighs the spread, nothing cancels.
+    if np.mean((m.mean**2 > 2 * m.variance)[sample.bad.any(axis=1)]) < 0.9:
+        return
+    variance, noise = implied.variance
+    second_moment, arithmetic = m.variance + m.mean**2, model.arithmetic
+    in_sums = _error_of_sums(sample)
+    halves = (
+        [arithmetic.dtype] if arithmetic.half else HALVES if arithmetic.dtype == FLOAT32 else []
+    )
+    for dtype in (arithmetic.accumulator, *halves):
+        roundoff = PRECISIONS[dtype].roundoff
+        reach = (6 * roundoff + 3 * in_sums) * second_moment
+        # One row that is wrong, among others as ill-conditioned that are not, is something else.
+        measurable = ~(noise > roundoff * second_moment)
+        disturbed = ~(np.abs(variance - m.variance) < roundoff * second_moment / 50)
+        if disturbed[measurable].sum() < measurable.sum() / 4:
+            continue
+        negative = np.isnan(variance) & (m.variance - reach + model.eps <= 0)
+        plausible = np.clip(
+            np.where(np.isnan(variance), m.variance, variance),
+            m.variance - reach,
+            m.variance + reach,
+        )
+        mean = None
+        if implied.mean:
+            shift = (2 * roundoff + in_sums) * np.sqrt(second_moment)
+            mean = np.clip(implied.mean.value, m.mean - shift, m.mean + shift)
+        price = ONE_NUMBER if dtype in (arithmetic.accumulator, arithmetic.dtype) else EVERY_ROW
+        cause = Cause(
+            "one-pass-variance", _evidence(sample, origin, variance, dtype), _FIX, price * 1.05
+        )
+        yield cause, expect_statistics(sample, mean, np.where(negative, np.nan, plausible))
+
+
+def _error_of_sums(sample: Sample) -> HostArray:
+    """The relative error that summing x, or its squares, may have in the accumulator."""
+    arithmetic, width = model_of(sample).arithmetic, sample.measures.width
+    error = np.full((1, 1), arithmetic.sum_error(width))
+    if not sample.has_whole_rows:
+        return error + arithmetic.u * LONGEST_RUN
+    for terms in (np.abs(sample.x), sample.x**2):
+        total = RowSum(arithmetic.accumulator)
+        total.add(terms)
+        error = error + np.nan_to_num(total.drift / total.total)
+    return error
+
+
+def _evidence(sample: Sample, origin: Origin, variance: HostArray, dtype: DType) -> str:
+    m, row = sample.measures, worst_row(sample)
+    error = abs(float((variance / m.variance)[row, 0]) - 1)
+    outcome = f"is off by {format_share(error)}" if np.isfinite(error) else "came out wrong"
+    if not variance[row, 0] >= 0:
+        outcome = "came out negative" if np.isnan(variance[row, 0]) else "came out as 0"
+    return (
+        f"{row_name(sample, origin, row)} has mean {m.mean[row, 0]:.4g} and spread "
+        f"{m.spread[row, 0]:.3g}; its variance {outcome}, which fits E[x^2] - mean^2 in {dtype}"
+    )

@@ -1,0 +1,46 @@
+"""Errors of a simple form that no listed cause has. They compete, so that none is accused of one."""
+
+import numpy as np
+
+from tensorop_cli.analysis.causes.cause import ODD_NUMBER, ONE_NUMBER, UNKNOWN, Cause, Guesses
+from tensorop_cli.analysis.model import Expected
+from tensorop_cli.analysis.precision import PRECISIONS
+from tensorop_cli.analysis.sample import Sample
+from tensorop_cli.core.dtypes import FLOAT64
+from tensorop_cli.store.tensor import HostArray
+
+_LEAST_VALUES = 3
+
+
+def plain_errors(sample: Sample) -> Guesses:
+    want, bound, _ = sample.right
+    usable = np.isfinite(want) & np.isfinite(sample.got) & (bound > 0)
+    if usable.sum() < _LEAST_VALUES:
+        return
+    # With a row or two, any fault in the statistics is a factor or an offset.
+    price = ONE_NUMBER if len(want) >= _LEAST_VALUES else ODD_NUMBER - 0.05
+
+    rounding = 2 * PRECISIONS[sample.subject.dtype or FLOAT64].roundoff
+
+    def multiple_of(part: HostArray) -> float:
+        error, part = ((each / bound)[usable] for each in (sample.got - want, part))
+        return float(np.sum(error * part) / np.sum(part * part))
+
+    parts = {"every value is": want}
+    if "bias" in sample.arrays and sample.model.reach == "element":
+        parts["before the bias, every value is"] = want - sample.arrays["bias"]
+    for start, part in parts.items():
+        excess = multiple_of(part)
+        digits = (
+            3 + max(0, -int(np.log10(abs(excess)))) if np.isfinite(np.log10(abs(excess))) else 3
+        )
+        cause = Cause(UNKNOWN, f"{start} {1 + excess:.{digits}g} times the right one", price=price)
+        yield (
+            cause,
+            Expected(
+                want + excess * part, bound * abs(1 + excess) + rounding * np.abs(want - part)
+            ),
+        )
+    offset = multiple_of(np.ones_like(want))
+    cause = Cause(UNKNOWN, f"every value is off by {offset:+.3g}", price=price)
+    yield cause, Expected(want + offset, bound + rounding * abs(offset))
