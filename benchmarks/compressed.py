@@ -59,8 +59,8 @@ def time_tensorop(path, op, flags):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=64, help="size of the float32 tensor")
-    parser.add_argument("--memory", default="256MiB", help="tensorop's budget")
+    parser.add_argument("--mib", type=int, default=32, help="size of the float32 tensor")
+    parser.add_argument("--memory", default="32MiB", help="tensorop's budget")
     parser.add_argument("--threads", default="1", help="tensorop's workers; h5py has one")
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()

@@ -15,6 +15,8 @@ from tensorop_cli.store.tensor import HostArray, Tensor
 BINS = 16
 
 _TILE_ELEMENTS = 1 << 17
+# Float64 copies of this size stay in cache, and in memory that the allocator keeps.
+_PART_ELEMENTS = 1 << 14
 _WORKING_BYTES_PER_ELEMENT = 64
 
 
@@ -55,12 +57,13 @@ def summarise(
     order = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
     tensor = tensor.view(permuted(tensor.layout, order))
     limit = max(1, min(_TILE_ELEMENTS, memory // _WORKING_BYTES_PER_ELEMENT))
+    step = min(limit, _PART_ELEMENTS)
 
     def parts() -> Iterator[HostArray]:
         for box in _boxes(tensor, limit):
             tile = tensor.tile(box).load().reshape(-1)
-            for start in range(0, tile.size, limit):
-                yield _as_real(tile[start : start + limit], tensor.layout.dtype == BFLOAT16)
+            for start in range(0, tile.size, step):
+                yield _as_real(tile[start : start + step], tensor.layout.dtype == BFLOAT16)
             advance(tile.size / size / 2)
 
     # Casting a signalling NaN warns, and so may a magnitude that overflows.

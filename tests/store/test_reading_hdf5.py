@@ -240,3 +240,18 @@ def test_an_open_input_outlives_its_replacement():
         listing = reader.listing("x.h5")
         os.replace("new.h5", "x.h5")
         assert_same(listing.open(listing.entries[0]).tensor.load(), X)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux's peak memory")
+def test_partly_read_chunks_do_not_pile_up():
+    with h5py.File("x.h5", "w") as file:
+        zeros = np.zeros((4096, 4096), "f4")
+        file.create_dataset("x", data=zeros, chunks=(64, 512), compression="lzf")
+    script = (
+        "import re; from tensorop_cli.cli.main import run\n"
+        "for rows in ('0:64', ':'):\n"
+        "    run(['norm', f'x.h5[{rows},::50]', '--memory', '4MiB', '-q'])\n"
+        "    print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+    )
+    before, after = map(int, python(script).stdout.split())
+    assert (after - before) << 10 < zeros.nbytes / 4

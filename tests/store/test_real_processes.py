@@ -9,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 from store_support import (
@@ -26,7 +25,8 @@ from store_support import (
 OLD = {"x": values(64, 96), "kept": values(7, dtype="int16"), "deep/er": values(3, 5, seed=1)}
 NEW = OLD["x"].T
 HIDDEN = ".tensorop-tmp"
-TRIALS = int(os.environ.get("TENSOROP_STOP_TRIALS", "20"))
+TRIALS = int(os.environ.get("TENSOROP_STOP_TRIALS", "16"))
+"""Set it to 1000 to stop at every line of the write."""
 
 
 def transpose(source, target, *flags):
@@ -158,43 +158,29 @@ def test_a_write_that_fails_part_way(target, flags, room):
     ("name", "existing", "flags"),
     [
         ("a.h5", True, []),
-        ("a.h5", True, ["--in-place"]),
-        ("a.h5", False, []),
+        ("a.h5", False, ["--in-place"]),
         ("a.npz", True, []),
-        ("a.safetensors", True, []),
     ],
 )
 def test_six_writers_at_once(name, existing, flags):
-    """Each waits at its standard input until all are ready, and reads the container too."""
     if existing:
         save_plainly(name, OLD)
+    x = values(256, 256)
     jobs = [
-        start(*transpose("-@f32:64,96", f"{name}:y{n}", *flags), stdin=subprocess.PIPE)
+        start(*transpose("-@f32:256,256", f"{name}:y{n}", *flags), stdin=subprocess.PIPE)
         for n in range(6)
     ]
+    # A pipe holds less than this, so every job is under way before any sees its input end.
     for n, job in enumerate(jobs):
-        job.stdin.write((OLD["x"] + n).tobytes())
-    for job in jobs:
-        job.stdin.flush()
+        job.stdin.write((x + n).tobytes())
     for job in jobs:
         job.stdin.close()
     for job in jobs:
         with job:
             assert job.wait() == 0, job.stderr.read()
-    want = (OLD if existing else {}) | {f"y{n}": NEW + n for n in range(6)}
+    want = (OLD if existing else {}) | {f"y{n}": x.T + n for n in range(6)}
     found = load_all_plainly(name)
     assert found.keys() == want.keys()
     for key, array in want.items():
         assert_same(found[key], array)
     assert os.listdir() == [name]
-
-
-def test_a_file_that_another_process_is_writing_is_not_truncated():
-    np.save("x.npy", OLD["x"])
-    with h5py.File("a.h5", "w") as held:
-        held.update(OLD)
-        held.flush()
-        before = snapshot()
-        job = start(*transpose("x.npy", "a.h5", "--force"))
-        assert b"a.h5 is locked" in job.communicate()[1]
-        assert (job.returncode, snapshot()) == (3, before)

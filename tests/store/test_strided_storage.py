@@ -166,6 +166,7 @@ def test_writes_touch_only_their_elements(descriptor, kind):
 @pytest.mark.parametrize("least_inflated", [0, 1 << 30])
 def test_hdf5_chunks(monkeypatch, least_inflated):
     monkeypatch.setattr(hdf5_data, "_MIN_INFLATED_BYTES", least_inflated)
+    monkeypatch.setattr(hdf5_data, "_CHUNKS_PER_CALL", 4)
     rng, bases = np.random.default_rng(5), []
     with h5py.File("x.h5", "w") as file:
         for key in range(24):

@@ -23,6 +23,8 @@ from tensorop_cli.store.tensor import HostArray, Storage
 
 # Below this, Python's cost for each chunk outweighs what inflating on several threads saves.
 _MIN_INFLATED_BYTES = 16 << 10
+# The library spends kilobytes on each chunk that one call meets, however small the chunk.
+_CHUNKS_PER_CALL = 128
 
 
 def dataset_storage(root: Any, entry: Entry, name: str, memory: int) -> Storage:
@@ -34,7 +36,8 @@ def dataset_storage(root: Any, entry: Entry, name: str, memory: int) -> Storage:
     access = h5p.create(h5p.DATASET_ACCESS)
     if entry.filters:
         # A tile that takes part of a chunk must not make the next one decode it again.
-        access.set_chunk_cache(10007, max(chunk_bytes, min(memory // 16, 16 << 20)), 1.0)
+        # At a preemption policy of 1, HDF5 would keep every partly read chunk, past any size.
+        access.set_chunk_cache(10007, max(chunk_bytes, min(memory // 16, 16 << 20)), 0.75)
     dataset = h5d.open(root, encode(entry.key), access)
     if entry.storage in ("virtual", "external"):
         check_sources(dataset, name)
@@ -88,6 +91,7 @@ class DatasetStorage(ChunkedStorage):
         super().__init__(dataset.shape, plist.get_chunk() if self._chunked else dataset.shape)
         self.dataset = dataset
         self.name = name
+        self._block = _block_of_chunks(self.shape, self.chunks)
         self.compressed = plist.get_nfilters() > 0
         # Asking for the stored type itself spares the library's slow conversions.
         self._type = dataset.get_type()
@@ -102,7 +106,13 @@ class DatasetStorage(ChunkedStorage):
 
     def read_selection(self, selection: Selection, out: HostArray) -> None:
         try:
-            self.dataset.read(*self._spaces(selection, out.shape), out, self._type)
+            for parts in product(*map(_cut, selection, self._block)):
+                piece = tuple(
+                    slice(origin + inside.start, origin + inside.stop, inside.step)
+                    for origin, inside, _ in parts
+                )
+                into = _space(out.shape, tuple(place for _, _, place in parts))
+                self.dataset.read(into, _space(self.shape, piece), out, self._type)
         except LIBRARY_ERRORS as error:
             raise InputError(f"{self.name} is damaged: {reason(error)}") from None
         if self.swapped:
@@ -110,17 +120,14 @@ class DatasetStorage(ChunkedStorage):
 
     def write_selection(self, selection: Selection, values: HostArray) -> None:
         try:
-            self.dataset.write(*self._spaces(selection, values.shape), values, self._type)
+            self.dataset.write(
+                h5s.create_simple(values.shape) if selection else h5s.ALL,
+                _space(self.shape, selection),
+                values,
+                self._type,
+            )
         except LIBRARY_ERRORS as error:
             raise write_error(self.name, error) from None
-
-    def _spaces(self, selection: Selection, counts: Shape) -> tuple[Any, Any]:
-        if not selection:
-            return h5s.ALL, h5s.ALL
-        space = self.dataset.get_space()
-        starts, steps = zip(*((part.start, part.step) for part in selection), strict=True)
-        space.select_hyperslab(starts, counts, steps)
-        return h5s.create_simple(counts), space
 
 
 class _GzipStorage(DatasetStorage):
@@ -162,6 +169,24 @@ class _GzipStorage(DatasetStorage):
             for byte, plane in enumerate(planes):
                 target[..., byte] = plane[inside]
         return True
+
+
+def _space(shape: Shape, selection: Selection) -> Any:
+    if not selection:
+        return h5s.ALL
+    space = h5s.create_simple(shape)
+    ranges = [range(size)[part] for size, part in zip(shape, selection, strict=True)]
+    space.select_hyperslab(*zip(*((r.start, len(r), r.step) for r in ranges), strict=True))
+    return space
+
+
+def _block_of_chunks(shape: Shape, chunks: Shape) -> Shape:
+    block, room = [], _CHUNKS_PER_CALL
+    for size, chunk in zip(reversed(shape), reversed(chunks), strict=True):
+        count = max(1, min(room, -(-size // chunk)))
+        block.append(count * chunk)
+        room //= count
+    return tuple(reversed(block))
 
 
 def _cut(part: slice, chunk: int) -> Iterator[tuple[int, slice, slice]]:
