@@ -163,6 +163,11 @@ def _long():
         for p in (1, 2, 3):
             yield Case("long", "norm", dtype, (LONG,), {"p": p}, x="offset")
             yield Case("long", "norm", dtype, (LONG // 4, 2), {"p": p, "dim": 0}, x="offset")
+    # More rows than a lane sums at once, and more columns than one sweep takes.
+    for dtype, p in zip(DTYPES, (2, 1, math.inf, 2.5), strict=True):
+        yield Case("long", "norm", dtype, (70, 4099), {"p": p, "dim": 0})
+        for op in ("groupnorm", "groupnorm_backward"):
+            yield Case("long", op, dtype, (1, 36, 133), {"groups": 3, "format": "nhwc"})
     yield Case("long", "norm", "f16", (LONG,), {"p": 2})
     yield Case("long", "norm", "bf16", (LONG,), {"p": 0})
 

@@ -19,10 +19,10 @@ class PNorm(NamedTuple):
     count_from: float | None = None
     """With p = 0, counts the values that are at least this, not the non-zeros."""
 
-    def work(self, shape: Shape, dtype: DType, result: DType | None = None) -> Work:
+    def work(self, shape: Shape, dtype: DType, result: DType) -> Work:
         # Kernels raise to a general power only as precisely as their input's dtype needs.
         general = self.p not in (0, 1, 2) and not isinf(self.p)
-        if general and result and dtype.is_float and result.itemsize > dtype.itemsize:
+        if general and dtype.is_float and result.itemsize > dtype.itemsize:
             dtype = result
         domain = shape or (1,)
         kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(domain))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorop_cli.core.dtypes import FLOATS, DType
+from tensorop_cli.kernels.aligned import aligned_empty
 from tensorop_cli.kernels.array import ArrayKernels
 from tensorop_cli.kernels.cpu import library
 from tensorop_cli.kernels.interface import (
@@ -22,12 +23,13 @@ from tensorop_cli.kernels.interface import (
 )
 
 SCRATCH_ROWS = 7
+SINGLES_ROWS = 5
 
 _TYPE_CODES = {np.dtype(dtype.carrier): code for code, dtype in enumerate(FLOATS)}
 _SIZES = "dtype samples pixels groups channels plane centred streaming elements"
 _ARRAYS = (
     "x dy weight bias shift offset m2 gain sum_g sum_gh out mean rstd variance "
-    "dweight dbias scratch"
+    "dweight dbias scratch singles"
 )
 
 
@@ -138,11 +140,17 @@ class CpuKernels:
     def _run(
         self, name: str, how: Normalisation, x: Array, elements: int = 0, /, **arrays: Array | None
     ) -> None:
+        given = {name: array for name, array in arrays.items() if array is not None}
+        if x.shape[1] == 1 and given.keys().isdisjoint(("weight", "bias", "dweight", "dbias")):
+            # With nothing to tell channels apart, a unit is one plane and needs no scratch.
+            x = x.reshape(*x.shape[:3], 1, -1)
         _, pixels, groups, channels, _ = x.shape
-        if pixels > 1:
-            arrays["scratch"] = np.zeros(SCRATCH_ROWS * groups * channels)
-        elif arrays.get("dweight") is not None or arrays.get("dbias") is not None:
-            arrays["scratch"] = np.zeros(2 * groups * channels)
+        if pixels > 1 or "dweight" in given or "dbias" in given:
+            rows = SCRATCH_ROWS if pixels > 1 else 2
+            given["scratch"] = aligned_empty((rows, groups, channels), "float64")
+            given["scratch"].fill(0.0)
+        if x.itemsize == 2:
+            given["singles"] = aligned_empty((SINGLES_ROWS, groups, channels), "float32")
         tile = _Tile(
             _TYPE_CODES[x.dtype],
             *x.shape,
@@ -151,7 +159,7 @@ class CpuKernels:
             elements or _unit_size(x),
             how.eps,
             _address(x),
-            **{name: _address(array) for name, array in arrays.items() if array is not None},
+            **{name: _address(array) for name, array in given.items()},
         )
         self._functions[name](tile)
 

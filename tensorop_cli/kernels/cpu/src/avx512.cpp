@@ -7,22 +7,36 @@
 namespace {
 
 INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE bool all_at_least(Floats a, Floats b) { return !_mm512_cmp_ps_mask(a, b, _CMP_NGE_UQ); }
 INLINE double sum_lanes(Doubles v) { return _mm512_reduce_add_pd(v); }
 
 INLINE Vec widen(Floats v) {
     return {_mm512_cvtps_pd(_mm512_castps512_ps256(v)),
             _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1))};
 }
-INLINE Vec widen_from(const float* p) {
-    return {_mm512_cvtps_pd(_mm256_loadu_ps(p)), _mm512_cvtps_pd(_mm256_loadu_ps(p + 8))};
+INLINE __m256 eight_from(const float* p) { return _mm256_loadu_ps(p); }
+INLINE __m256 eight_from(const Float16* p) { return _mm256_cvtph_ps(load_register<__m128i>(p)); }
+INLINE __m256 eight_from(const BFloat16* p) {
+    // Loading the values into both halves is free, and one byte shuffle then spreads them.
+    const __m256i places = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,  //
+                                             -1, 0x908, -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
+    return (__m256)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_register<__m128i>(p)), places);
+}
+template <class T> INLINE Vec widen_from(const T* p) {
+    return {_mm512_cvtps_pd(eight_from(p)), _mm512_cvtps_pd(eight_from(p + 8))};
 }
 INLINE Floats narrow(Vec v) {
     return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(v.lo)),
                               _mm512_cvtpd_ps(v.hi), 1);
 }
 
-INLINE Words extend(Shorts v) { return (Words)_mm512_cvtepu16_epi32((__m256i)v); }
-INLINE Shorts high_halves(Words v) { return (Shorts)_mm512_cvtepi32_epi16((__m512i)(v >> 16)); }
+INLINE Words as_high_halves(Shorts v) { return (Words)_mm512_cvtepu16_epi32((__m256i)v) << 16; }
+INLINE Shorts high_halves(Words v) {
+    const Shorts odd = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    __m512i picked = _mm512_permutexvar_epi16(_mm512_castsi256_si512((__m256i)odd), (__m512i)v);
+    return (Shorts)_mm512_castsi512_si256(picked);
+}
 INLINE Floats from_float16(Shorts v) { return _mm512_cvtph_ps((__m256i)v); }
 INLINE Shorts to_float16(Floats v) { return (Shorts)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 

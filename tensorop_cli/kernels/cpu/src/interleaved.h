@@ -30,12 +30,22 @@ template <class T> class Interleaved {
                 double weight = t.weight ? t.weight[c] : 1;
                 row(FIRST)[c] = f.gain * weight;
                 row(SECOND)[c] = f.intercept() * weight + (t.bias ? t.bias[c] : 0);
+                keep_line(c, Line::of(f.shift, gains[c], intercepts[c]));
             }
-            const T* x = (const T*)t.x;
-            write(sample, [&](int64_t i, int64_t c, auto span) INLINED {
-                prefetch(x + i, AHEAD);
-                Vec distance = load(x + i, span) - load(shifts + c, span);
-                return fused(distance, load(gains + c, span), load(intercepts + c, span));
+            for_pixels(sample, [&](int64_t start) INLINED {
+                const T* x = (const T*)t.x + start;
+                auto exact = [=](int64_t c, auto span) INLINED {
+                    prefetch(x + c);
+                    Vec distance = load(x + c, span) - load(shifts + c, span);
+                    return fused(distance, load(gains + c, span), load(intercepts + c, span));
+                };
+                auto estimate = [=, at = singles()](int64_t c, auto span) INLINED {
+                    prefetch(x + c);
+                    return estimate_sum(load_singles(x + c, span) - at(LINE_SHIFT, c, span),
+                                        at(LINE_GAIN, c, span), at(LINE_INTERCEPT, c, span),
+                                        at(FLOOR, c, span));
+                };
+                fill((T*)t.out + start, width, t.streaming, exact, estimate);
             });
         }
     }
@@ -55,7 +65,6 @@ template <class T> class Interleaved {
     void backward() const {
         const double *shifts = row(SHIFT), *gains = row(GAIN), *weights = t.weight;
         const double *levels = row(FIRST), *tilts = row(SECOND);
-        const T *x = (const T*)t.x, *dy = (const T*)t.dy;
         for (int64_t sample = 0; sample < t.samples; sample++) {
             find_frames(sample);
             if (!t.sum_g) sum_channel_gradients(sample);
@@ -63,16 +72,32 @@ template <class T> class Interleaved {
                 Sums<2> sums =
                     t.sum_g ? Sums<2>{{t.sum_g[unit], t.sum_gh[unit]}} : fold_gradients(group);
                 Slope s = slope_of(t, frame_at(group * t.channels), sums.of[0], sums.of[1]);
-                spread(FIRST, group, s.level);
-                spread(SECOND, group, s.tilt);
+                set_group(FIRST, group, s.level);
+                set_group(SECOND, group, s.tilt);
+                for (int64_t c = group * t.channels; IS_HALF<T> && c < (group + 1) * t.channels; c++) {
+                    keep_line(c, s.rest());
+                    t.singles[SCALE * width + c] = single(s.gain * (weights ? weights[c] : 1));
+                }
             }
-            write(sample, [&](int64_t i, int64_t c, auto span) INLINED {
-                prefetch(x + i, AHEAD);
-                prefetch(dy + i, AHEAD);
-                return input_gradient(load(x + i, span), load(dy + i, span),
-                                      weights ? load(weights + c, span) : splat(1),
-                                      load(shifts + c, span), load(gains + c, span),
-                                      load(levels + c, span), load(tilts + c, span));
+            for_pixels(sample, [&](int64_t start) INLINED {
+                const T *x = (const T*)t.x + start, *dy = (const T*)t.dy + start;
+                auto exact = [=](int64_t c, auto span) INLINED {
+                    prefetch(x + c);
+                    prefetch(dy + c);
+                    return input_gradient(load(x + c, span), load(dy + c, span),
+                                          weights ? load(weights + c, span) : splat(1),
+                                          load(shifts + c, span), load(gains + c, span),
+                                          load(levels + c, span), load(tilts + c, span));
+                };
+                auto estimate = [=, at = singles()](int64_t c, auto span) INLINED {
+                    prefetch(x + c);
+                    prefetch(dy + c);
+                    return estimate_gradient(load_singles(dy + c, span), at(SCALE, c, span),
+                                             load_singles(x + c, span) - at(LINE_SHIFT, c, span),
+                                             at(LINE_GAIN, c, span), at(LINE_INTERCEPT, c, span),
+                                             at(FLOOR, c, span));
+                };
+                fill((T*)t.out + start, width, t.streaming, exact, estimate);
             });
         }
     }
@@ -80,7 +105,7 @@ template <class T> class Interleaved {
   private:
     // Rows of scratch, with a value a channel. FIRST and SECOND hold sums, then coefficients.
     enum Row { SHIFT = LOST_ROWS, OFFSET, GAIN, FIRST, SECOND };
-    static constexpr int64_t AHEAD = 4096 / sizeof(T);
+    enum Singles { LINE_SHIFT, LINE_GAIN, LINE_INTERCEPT, FLOOR, SCALE };
 
     const Tile t;
     const int64_t width, length;
@@ -88,15 +113,29 @@ template <class T> class Interleaved {
     INLINE double* row(Row which) const { return t.scratch + which * width; }
     INLINE Frame frame_at(int64_t c) const { return {row(SHIFT)[c], row(OFFSET)[c], row(GAIN)[c]}; }
 
-    INLINE void spread(Row which, int64_t group, double value) const {
+    INLINE auto singles() const {
+        return [singles = t.singles, width = width](Singles row, int64_t c, auto span) INLINED {
+            return load_singles(singles + row * width + c, span);
+        };
+    }
+
+    INLINE void keep_line(int64_t c, Line line) const {
+        if (!IS_HALF<T>) return;
+        t.singles[LINE_SHIFT * width + c] = line.shift;
+        t.singles[LINE_GAIN * width + c] = line.gain;
+        t.singles[LINE_INTERCEPT * width + c] = line.intercept;
+        t.singles[FLOOR * width + c] = cancellation_floor(line.intercept);
+    }
+
+    INLINE void set_group(Row which, int64_t group, double value) const {
         for (int64_t c = 0; c < t.channels; c++) row(which)[group * t.channels + c] = value;
     }
 
     void find_frames(int64_t sample) const {
         auto keep = [&](int64_t group, Frame f) {
-            spread(SHIFT, group, f.shift);
-            spread(OFFSET, group, f.offset);
-            spread(GAIN, group, f.gain);
+            set_group(SHIFT, group, f.shift);
+            set_group(OFFSET, group, f.offset);
+            set_group(GAIN, group, f.gain);
         };
         const int64_t first = sample * t.groups;
         if (t.gain) {
@@ -111,11 +150,15 @@ template <class T> class Interleaved {
     template <class F> void measure(int64_t sample, F found) const {
         memset(row(SHIFT), 0, width * sizeof(double));
         for (int tries = 1;; tries++) {
-            sum_channel_moments(sample);
+            if (tries == 1) {
+                sum_channel_moments(sample, [](Vec x, Vec) INLINED { return x; });
+            } else {
+                sum_channel_moments(sample, [](Vec x, Vec centre) INLINED { return x - centre; });
+            }
             bool again = false;
             for (int64_t group = 0; group < t.groups && tries < MAX_TRIES; group++) {
                 Moments m = fold_moments(group);
-                if (m.cancelled) spread(SHIFT, group, m.shift);
+                if (m.cancelled) set_group(SHIFT, group, m.shift);
                 again |= m.cancelled;
             }
             if (!again) break;
@@ -123,14 +166,17 @@ template <class T> class Interleaved {
         for (int64_t group = 0; group < t.groups; group++) found(group, fold_moments(group));
     }
 
-    void sum_channel_moments(int64_t sample) const {
+    template <class F> INLINE void sum_channels(F for_channels) const {
+        sum_columns<T, 2>(t.pixels, width, width, {row(FIRST), row(SECOND)}, for_channels);
+    }
+
+    template <class F> void sum_channel_moments(int64_t sample, F distance_of) const {
         const T* x = (const T*)t.x + sample * length;
-        const int64_t stride = width;
-        sum_columns<2>(t.pixels, width, {row(FIRST), row(SECOND)}, [&](int64_t c, auto span) INLINED {
+        sum_channels([&](int64_t c, auto span) INLINED {
             Vec centre = load(row(SHIFT) + c, span);
-            return [=](int64_t pixel, Vec* sums) INLINED {
-                prefetch(x + pixel * stride + c, ROWS_AT_ONCE * stride);
-                Vec distance = load(x + pixel * stride + c, span) - centre;
+            return [=](int64_t i, int64_t later, Vec* sums) INLINED {
+                prefetch(x, later);
+                Vec distance = distance_of(load(x + i, span), centre);
                 sums[0] += distance;
                 sums[1] = fused(distance, distance, sums[1]);
             };
@@ -150,13 +196,11 @@ template <class T> class Interleaved {
 
     void sum_channel_gradients(int64_t sample) const {
         const T *x = (const T*)t.x + sample * length, *dy = (const T*)t.dy + sample * length;
-        const int64_t stride = width;
-        sum_columns<2>(t.pixels, width, {row(FIRST), row(SECOND)}, [&](int64_t c, auto span) INLINED {
+        sum_channels([&](int64_t c, auto span) INLINED {
             Vec shift = load(row(SHIFT) + c, span);
-            return [=](int64_t pixel, Vec* sums) INLINED {
-                int64_t i = pixel * stride + c;
-                prefetch(x + i, ROWS_AT_ONCE * stride);
-                prefetch(dy + i, ROWS_AT_ONCE * stride);
+            return [=](int64_t i, int64_t later, Vec* sums) INLINED {
+                prefetch(x, later);
+                prefetch(dy, later);
                 Vec upstream = load(dy + i, span);
                 sums[0] += upstream;
                 sums[1] = fused(upstream, load(x + i, span) - shift, sums[1]);
@@ -172,13 +216,8 @@ template <class T> class Interleaved {
         return {{total.g.value(), total.gh.value()}};
     }
 
-    // value(i, channel, span) gives the result at element i of the tile.
-    template <class F> INLINE void write(int64_t sample, F value) const {
-        for (int64_t start = sample * length; start < (sample + 1) * length; start += width) {
-            fill((T*)t.out + start, width, t.streaming, [&](int64_t c, auto span) INLINED {
-                return value(start + c, c, span);
-            });
-        }
+    template <class F> INLINE void for_pixels(int64_t sample, F f) const {
+        for (int64_t start = sample * length; start < (sample + 1) * length; start += width) f(start);
     }
 };
 

@@ -17,11 +17,46 @@ template <class T, bool SMALLEST> struct Key {
                                           : std::is_same_v<T, float>    ? 0x7F800000
                                                                         : 0x7FF0000000000000);
 
-    static INLINE Bits turned(Bits bits) { return SMALLEST ? Bits(INFINITE - bits) : bits; }
-    static INLINE Bits larger(Bits key, const T* p) {
-        Bits other = turned(load_register<Bits>(p) & (Bits(~Bits(0)) >> 1));
+    typedef Bits Register __attribute__((vector_size(TENSOROP_REGISTER_BYTES)));
+    static constexpr int64_t WIDTH = sizeof(Register) / sizeof(Bits);
+
+    // Keys is Bits or Register.
+    template <class Keys> static INLINE Keys turned(Keys bits) {
+        return SMALLEST ? Keys(INFINITE - bits) : bits;
+    }
+    template <class Keys> static INLINE Keys larger(Keys key, const T* p) {
+        Keys other = turned<Keys>(load_register<Keys>(p) & Bits(Bits(~Bits(0)) >> 1));
         return other > key ? other : key;
     }
+
+    static INLINE Bits of_run(const T* run, int64_t n) {
+        Register wide{};
+        int64_t i = 0;
+        for (; i + WIDTH <= n; i += WIDTH) {
+            prefetch(run + i);
+            wide = larger(wide, run + i);
+        }
+        Bits lanes[WIDTH], key = 0;
+        store_register(lanes, wide);
+#pragma GCC unroll 1  // Left as a loop, it is vectorised.
+        for (Bits lane : lanes) key = lane > key ? lane : key;
+        for (; i < n; i++) key = larger(key, run + i);
+        return key;
+    }
+
+    static void of_columns(const T* x, int64_t rows, int64_t n, int64_t stride, Bits* keys) {
+        memset(keys, 0, n * sizeof(Bits));
+        for (int64_t row = 0; row < rows; row++) {
+            const T* run = x + row * stride;
+            int64_t i = 0;
+            for (; i + WIDTH <= n; i += WIDTH) {
+                prefetch(run + i, stride * (1 + BYTES_AHEAD / int64_t(n * sizeof(T))));
+                store_register(keys + i, larger(load_register<Register>(keys + i), run + i));
+            }
+            for (; i < n; i++) keys[i] = larger(keys[i], run + i);
+        }
+    }
+
     static void decode(const Bits* keys, int64_t n, double* out) {
         T values[COLUMNS_AT_ONCE];
         for (int64_t i = 0; i < n; i++) store_register(values + i, turned(keys[i]));
@@ -49,7 +84,6 @@ template <class T> struct Norms {
     }
 
   private:
-    static constexpr int64_t AHEAD = 4096 / sizeof(T);
     static constexpr auto add_magnitude = [](Vec sum, Vec v) INLINED { return sum + magnitude(v); };
     static constexpr auto add_square = [](Vec sum, Vec v) INLINED { return fused(v, v, sum); };
     static constexpr auto count_non_zero = [](Vec sum, Vec v) INLINED {
@@ -58,48 +92,38 @@ template <class T> struct Norms {
 
     // for_totals(index, span) returns step(sum, values) for those totals. Zeros must add nothing.
     template <class F> void sum(double* totals, F for_totals) const {
-        const int64_t stride = row_stride;
         for (int64_t b = 0; b < before; b++) {
             const T* block = x + b * block_stride;
             if (after == 1) {
                 auto step = for_totals(b, Whole{});
                 totals[b] = sum_run<1>(reduced, [&](int64_t i, auto span, Vec* sums) INLINED {
-                    prefetch(block + i, AHEAD);
+                    prefetch(block + i);
                     sums[0] = step(sums[0], load(block + i, span));
                 }).of[0];
                 continue;
             }
-            sum_columns<1>(reduced, after, {totals + b * after}, [&](int64_t c, auto span) INLINED {
-                return [=, step = for_totals(b * after + c, span)](int64_t row, Vec* sums) INLINED {
-                    prefetch(block + row * stride + c, ROWS_AT_ONCE * stride);
-                    sums[0] = step(sums[0], load(block + row * stride + c, span));
+            auto for_columns = [&](int64_t c, auto span) INLINED {
+                auto step = for_totals(b * after + c, span);
+                return [=](int64_t i, int64_t later, Vec* sums) INLINED {
+                    prefetch(block, later);
+                    sums[0] = step(sums[0], load(block + i, span));
                 };
-            });
+            };
+            sum_columns<T, 1>(reduced, after, row_stride, {totals + b * after}, for_columns);
         }
     }
 
-    // Plain loops, which the compiler vectorises.
     template <bool SMALLEST> void extremes(double* out) const {
         using K = Key<T, SMALLEST>;
-        typename K::Bits keys[COLUMNS_AT_ONCE];
+        alignas(CACHE_LINE) typename K::Bits keys[COLUMNS_AT_ONCE];
         const int64_t lines = after == 1 ? before : after, blocks = after == 1 ? 1 : before;
         for (int64_t b = 0; b < blocks; b++) {
             for (int64_t first = 0; first < lines; first += COLUMNS_AT_ONCE) {
                 const int64_t n = smaller(COLUMNS_AT_ONCE, lines - first);
-                if (after == 1) {
-                    for (int64_t line = 0; line < n; line++) {
-                        const T* run = x + (first + line) * block_stride;
-                        typename K::Bits key = 0;
-                        for (int64_t i = 0; i < reduced; i++) key = K::larger(key, run + i);
-                        keys[line] = key;
-                    }
-                } else {
-                    memset(keys, 0, n * sizeof keys[0]);
-                    for (int64_t row = 0; row < reduced; row++) {
-                        const T* run = x + b * block_stride + row * row_stride + first;
-                        for (int64_t i = 0; i < n; i++) keys[i] = K::larger(keys[i], run + i);
-                    }
+                for (int64_t line = 0; after == 1 && line < n; line++) {
+                    keys[line] = K::of_run(x + (first + line) * block_stride, reduced);
                 }
+                if (after > 1) K::of_columns(x + b * block_stride + first, reduced, n, row_stride, keys);
                 K::decode(keys, n, out + b * lines + first);
             }
         }

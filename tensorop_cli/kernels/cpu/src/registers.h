@@ -23,6 +23,13 @@ struct Vec {
     Doubles lo, hi;
 };
 
+struct Float16 {
+    uint16_t bits;
+};
+struct BFloat16 {
+    uint16_t bits;
+};
+
 constexpr int LANES = sizeof(Vec) / sizeof(double);
 
 template <class Register> INLINE Register load_register(const void* p) {

@@ -14,55 +14,85 @@ template <class T> class Runs {
         : t(tile),
           length(t.channels * t.plane),
           units(t.samples * t.groups),
-          batch(smaller(MAX_BATCH, 1 + BATCH_BYTES / (length * sizeof(T)))) {}
+          width(t.groups * t.channels),
+          batch(batch_size()),
+          ahead(length * sizeof(T) <= CACHED_BYTES ? batch * length : BYTES_AHEAD / sizeof(T)) {}
 
     void moments() const {
         for (int64_t unit = 0; unit < units; unit++) record_moments(t, unit, measure(unit));
     }
 
     void normalise() const {
+        narrow_affine();
         for (int64_t first = 0; first < units; first += batch) {
             int64_t count = smaller(batch, units - first);
             Frame frames[MAX_BATCH];
             find_frames(first, count, frames);
-            for (int64_t i = 0; i < count; i++) write_y(first + i, frames[i]);
+            for (int64_t i = 0; i < count; i++) {
+                t.plane == 1 ? write_row(first + i, frames[i]) : write_planes(first + i, frames[i]);
+            }
         }
     }
 
     void gradient_sums() const {
         for (int64_t unit = 0; unit < units; unit++) {
-            Sums<2> sums = sum_gradients(unit, given_frame(t, unit));
+            Frame frame = given_frame(t, unit);
+            Sums<2> sums;
+            sum_gradients(unit, 1, &frame, &sums);
             t.sum_g[unit] = sums.of[0];
             t.sum_gh[unit] = sums.of[1];
         }
     }
 
     void backward() const {
+        narrow_affine();
         for (int64_t first = 0; first < units; first += batch) {
             int64_t count = smaller(batch, units - first);
             Frame frames[MAX_BATCH];
+            Sums<2> sums[MAX_BATCH];
             Slope slopes[MAX_BATCH];
             find_frames(first, count, frames);
-            for (int64_t i = 0, unit = first; i < count; i++, unit++) {
-                Sums<2> sums = t.sum_g ? Sums<2>{{t.sum_g[unit], t.sum_gh[unit]}}
-                                       : sum_gradients(unit, frames[i]);
-                slopes[i] = slope_of(t, frames[i], sums.of[0], sums.of[1]);
+            if (!t.sum_g) sum_gradients(first, count, frames, sums);
+            for (int64_t i = 0; i < count; i++) {
+                if (t.sum_g) sums[i] = {{t.sum_g[first + i], t.sum_gh[first + i]}};
+                slopes[i] = slope_of(t, frames[i], sums[i].of[0], sums[i].of[1]);
             }
             for (int64_t i = 0; i < count; i++) write_dx(first + i, slopes[i]);
         }
     }
 
   private:
-    static constexpr int64_t MAX_BATCH = 16, BATCH_BYTES = 4096;
+    static constexpr int64_t MAX_BATCH = 16, BATCH_BYTES = 4096, CACHED_BYTES = 256 << 10;
 
     const Tile t;
-    const int64_t length, units, batch;
+    const int64_t length, units, width, batch;
+    const int64_t ahead;  // Of a write: the next batch, or this unit if it has left the cache.
+
+    // Rows of a backward pass are summed in pairs.
+    INLINE bool in_pairs() const { return t.dy && t.plane == 1 && t.groups == 1; }
+
+    INLINE int64_t batch_size() const {
+        int64_t size = smaller(MAX_BATCH, 1 + BATCH_BYTES / (length * sizeof(T)));
+        return in_pairs() ? size + size % 2 : size;
+    }
 
     INLINE const T* x_of(int64_t unit) const { return (const T*)t.x + unit * length; }
     INLINE const T* dy_of(int64_t unit) const { return (const T*)t.dy + unit * length; }
     INLINE T* out_of(int64_t unit) const { return (T*)t.out + unit * length; }
     INLINE int64_t first_channel(int64_t unit) const {
         return t.groups == 1 ? 0 : unit % t.groups * t.channels;
+    }
+
+    enum Singles { WEIGHT, BIAS, FLOOR };
+    INLINE float* singles(Singles which) const { return t.singles + which * width; }
+
+    void narrow_affine() const {
+        if (!IS_HALF<T> || t.plane > 1) return;
+        for (int64_t c = 0; c < width; c++) {
+            singles(WEIGHT)[c] = t.weight ? single(t.weight[c], LARGEST_WEIGHT) : 1;
+            singles(BIAS)[c] = t.bias ? single(t.bias[c]) : -0.0f;
+            singles(FLOOR)[c] = cancellation_floor(singles(BIAS)[c]);
+        }
     }
 
     INLINE void find_frames(int64_t first, int64_t count, Frame* frames) const {
@@ -79,12 +109,16 @@ template <class T> class Runs {
         const T* x = x_of(unit);
         if (!t.centred) {
             Sums<1> squares = sum_run<1>(length, [&](int64_t i, auto span, Vec* sums) INLINED {
+                prefetch(x + i);
                 Vec value = load(x + i, span);
                 sums[0] = fused(value, value, sums[0]);
             });
             return {0, 0, squares.of[0], false};
         }
-        Moments m = measure_about(0, [&](int64_t i, auto span) INLINED { return load(x + i, span); });
+        Moments m = measure_about(0, [&](int64_t i, auto span) INLINED {
+            prefetch(x + i);
+            return load(x + i, span);
+        });
         return m.cancelled ? measure_again(x, m) : m;
     }
 
@@ -107,52 +141,92 @@ template <class T> class Runs {
         return moments_from(centre, found.of[0], found.of[1], length);
     }
 
-    INLINE void write_y(int64_t unit, Frame f) const {
+    INLINE void write_row(int64_t unit, Frame f) const {
         const T* x = x_of(unit);
-        const int64_t channel = first_channel(unit), ahead = batch * length;
+        const int64_t channel = first_channel(unit), ahead = this->ahead;
         const double* weight = t.weight ? t.weight + channel : nullptr;
         const double* bias = t.bias ? t.bias + channel : nullptr;
-        Vec shift = splat(f.shift), gain = splat(f.gain), intercept = splat(f.intercept());
-        if (t.plane == 1) {
-            fill(out_of(unit), length, t.streaming, [&](int64_t i, auto span) INLINED {
-                prefetch(x + i, ahead);
-                Vec h = fused(load(x + i, span) - shift, gain, intercept);
-                if (weight && bias) return fused(h, load(weight + i, span), load(bias + i, span));
-                return weight ? h * load(weight + i, span) : bias ? h + load(bias + i, span) : h;
-            });
-            return;
-        }
+        const Vec shift = splat(f.shift), gain = splat(f.gain), intercept = splat(f.intercept());
+        auto exact = [=](int64_t i, auto span) INLINED {
+            prefetch(x + i, ahead);
+            Vec h = fused(load(x + i, span) - shift, gain, intercept);
+            if (weight && bias) return fused(h, load(weight + i, span), load(bias + i, span));
+            return weight ? h * load(weight + i, span) : bias ? h + load(bias + i, span) : h;
+        };
+        const Line line = Line::of(f.shift, f.gain, f.intercept());
+        auto estimate = [=, singles = t.singles, width = width](int64_t i, auto span) INLINED {
+            prefetch(x + i, ahead);
+            auto at = [=](Singles row) INLINED {
+                return load_singles(singles + row * width + channel + i, span);
+            };
+            Floats distance = load_singles(x + i, span) - line.shift;
+            Floats h = fused(distance, spread(line.gain), spread(line.intercept));
+            return estimate_sum(h, at(WEIGHT), at(BIAS), at(FLOOR));
+        };
+        fill(out_of(unit), length, t.streaming, exact, estimate);
+    }
+
+    void write_planes(int64_t unit, Frame f) const {
+        const T* x = x_of(unit);
+        const int64_t channel = first_channel(unit), ahead = this->ahead;
         for (int64_t c = 0; c < t.channels; c++, x += t.plane) {
-            double scale = weight ? weight[c] : 1;
-            gain = splat(f.gain * scale);
-            intercept = splat(f.intercept() * scale + (bias ? bias[c] : 0));
-            fill(out_of(unit) + c * t.plane, t.plane, t.streaming, [&](int64_t i, auto span) INLINED {
+            const double weight = t.weight ? t.weight[channel + c] : 1, gain = f.gain * weight;
+            const double intercept = f.intercept() * weight + (t.bias ? t.bias[channel + c] : 0);
+            auto exact = [=](int64_t i, auto span) INLINED {
                 prefetch(x + i, ahead);
-                return fused(load(x + i, span) - shift, gain, intercept);
-            });
+                return fused(load(x + i, span) - splat(f.shift), splat(gain), splat(intercept));
+            };
+            const Line line = Line::of(f.shift, gain, intercept);
+            auto estimate = [=](int64_t i, auto span) INLINED {
+                prefetch(x + i, ahead);
+                return estimate_sum(load_singles(x + i, span) - line.shift, spread(line.gain),
+                                    spread(line.intercept), spread(cancellation_floor(line.intercept)));
+            };
+            fill(out_of(unit) + c * t.plane, t.plane, t.streaming, exact, estimate);
         }
     }
 
-    INLINE Sums<2> sum_gradients(int64_t unit, Frame f) const {
-        return t.plane == 1 ? sum_row_gradients(unit, f) : sum_plane_gradients(unit, f);
+    INLINE void sum_gradients(int64_t first, int64_t count, const Frame* frames, Sums<2>* out) const {
+        int64_t i = 0;
+        for (; in_pairs() && i + 2 <= count; i += 2) sum_row_gradients<2>(first + i, frames + i, out + i);
+        for (; i < count; i++) {
+            t.plane == 1 ? sum_row_gradients<1>(first + i, frames + i, out + i)
+                         : sum_plane_gradients(first + i, frames[i], out + i);
+        }
     }
 
-    INLINE Sums<2> sum_row_gradients(int64_t unit, Frame f) const {
+    // Rows that share their channels also share the loads and stores of the weight's gradients.
+    template <int ROWS>
+    INLINE void sum_row_gradients(int64_t unit, const Frame* frames, Sums<2>* out) const {
         const T *x = x_of(unit), *dy = dy_of(unit);
-        const int64_t channel = first_channel(unit), width = t.groups * t.channels;
+        const int64_t channel = first_channel(unit), length = this->length, width = this->width;
         const double* weights = t.weight;
         double *dweight = t.dweight, *dbias = t.dbias, *lost = t.scratch;
-        Vec shift = splat(f.shift), gain = splat(f.gain), intercept = splat(f.intercept());
-        return sum_run<2>(length, [&](int64_t i, auto span, Vec* sums) INLINED {
-            int64_t c = channel + i;
-            Vec upstream = load(dy + i, span), weight = weights ? load(weights + c, span) : splat(1);
-            Vec h = fused(load(x + i, span) - shift, gain, intercept);
-            Vec product = within(upstream * h, span);
-            sums[0] = fused(upstream, weight, sums[0]);
-            sums[1] = fused(product, weight, sums[1]);
-            if (dweight) accumulate(dweight + c, lost + c, product, span);
-            if (dbias) accumulate(dbias + c, lost + width + c, upstream, span);
+        Vec shift[ROWS], gain[ROWS], intercept[ROWS];
+        for (int r = 0; r < ROWS; r++) {
+            shift[r] = splat(frames[r].shift);
+            gain[r] = splat(frames[r].gain);
+            intercept[r] = splat(frames[r].intercept());
+        }
+        auto found = sum_run<2 * ROWS>(length, [&](int64_t i, auto span, Vec* sums) INLINED {
+            const int64_t c = channel + i;
+            Vec weight = weights ? load(weights + c, span) : splat(1), products, upstreams;
+            for (int r = 0; r < ROWS; r++) {
+                const int64_t at = r * length + i;
+                prefetch(x + at);
+                prefetch(dy + at);
+                Vec upstream = load(dy + at, span);
+                Vec h = fused(load(x + at, span) - shift[r], gain[r], intercept[r]);
+                Vec product = within(upstream * h, span);
+                sums[2 * r] = fused(upstream, weight, sums[2 * r]);
+                sums[2 * r + 1] = fused(product, weight, sums[2 * r + 1]);
+                products = r == 0 ? product : products + product;
+                upstreams = r == 0 ? upstream : upstreams + upstream;
+            }
+            if (dweight) accumulate(dweight + c, lost + c, products, span);
+            if (dbias) accumulate(dbias + c, lost + width + c, upstreams, span);
         });
+        for (int r = 0; r < ROWS; r++) out[r] = {{found.of[2 * r], found.of[2 * r + 1]}};
     }
 
     // Float64 has digits to spare for the rows of a tile of any narrower type.
@@ -165,44 +239,67 @@ template <class T> class Runs {
         }
     }
 
-    Sums<2> sum_plane_gradients(int64_t unit, Frame f) const {
+    void sum_plane_gradients(int64_t unit, Frame f, Sums<2>* out) const {
         const T *x = x_of(unit), *dy = dy_of(unit);
         const int64_t channel = first_channel(unit);
         Vec shift = splat(f.shift);
         GradientSums total;
         for (int64_t c = 0; c < t.channels; c++, x += t.plane, dy += t.plane) {
             Sums<2> found = sum_run<2>(t.plane, [&](int64_t i, auto span, Vec* sums) INLINED {
+                prefetch(x + i);
+                prefetch(dy + i);
                 Vec upstream = load(dy + i, span);
                 sums[0] += upstream;
                 sums[1] = fused(upstream, within(load(x + i, span) - shift, span), sums[1]);
             });
             total.add_channel(t, channel + c, f, found.of[0], found.of[1]);
         }
-        return {{total.g.value(), total.gh.value()}};
+        *out = {{total.g.value(), total.gh.value()}};
     }
 
     INLINE void write_dx(int64_t unit, Slope s) const {
-        const T *x = x_of(unit), *dy = dy_of(unit);
-        const double* weights = t.weight ? t.weight + first_channel(unit) : nullptr;
-        const int64_t ahead = batch * length;
-        Vec shift = splat(s.shift), gain = splat(s.gain), level = splat(s.level), tilt = splat(s.tilt);
-        auto write = [&](int64_t start, int64_t n, auto weight_at) INLINED {
-            fill(out_of(unit) + start, n, t.streaming, [&](int64_t at, auto span) INLINED {
-                int64_t i = start + at;
-                prefetch(x + i, ahead);
-                prefetch(dy + i, ahead);
-                Vec value = load(x + i, span), upstream = load(dy + i, span);
-                return input_gradient(value, upstream, weight_at(i, span), shift, gain, level, tilt);
-            });
-        };
+        const int64_t channel = first_channel(unit);
+        const double* weights = t.weight ? t.weight + channel : nullptr;
+        const float gain = single(s.gain);
         if (weights && t.plane == 1) {
-            return write(0, length, [&](int64_t i, auto span) INLINED { return load(weights + i, span); });
+            return write_dx(
+                unit * length, length, s,
+                [=](int64_t i, auto span) INLINED { return load(weights + i, span); },
+                [=, singles = t.singles](int64_t i, auto span) INLINED {
+                    return load_singles(singles + channel + i, span) * gain;
+                });
         }
         const int64_t piece = weights ? t.plane : length;
         for (int64_t c = 0; c * piece < length; c++) {
-            Vec weight = splat(weights ? weights[c] : 1);
-            write(c * piece, piece, [&](int64_t, auto) INLINED { return weight; });
+            const double weight = weights ? weights[c] : 1;
+            const Floats scale = spread(single(weight * s.gain));
+            write_dx(
+                unit * length + c * piece, piece, s,
+                [=](int64_t, auto) INLINED { return splat(weight); },
+                [=](int64_t, auto) INLINED { return scale; });
         }
+    }
+
+    // scale_at gives the weight times the gain, in float32.
+    template <class Weight, class Scale>
+    INLINE void write_dx(int64_t start, int64_t n, Slope s, Weight weight_at, Scale scale_at) const {
+        const T *x = (const T*)t.x + start, *dy = (const T*)t.dy + start;
+        const int64_t ahead = this->ahead;
+        auto exact = [=](int64_t i, auto span) INLINED {
+            prefetch(x + i, ahead);
+            prefetch(dy + i, ahead);
+            return input_gradient(load(x + i, span), load(dy + i, span), weight_at(i, span),
+                                  splat(s.shift), splat(s.gain), splat(s.level), splat(s.tilt));
+        };
+        const Line rest = s.rest();
+        auto estimate = [=](int64_t i, auto span) INLINED {
+            prefetch(x + i, ahead);
+            prefetch(dy + i, ahead);
+            return estimate_gradient(load_singles(dy + i, span), scale_at(i, span),
+                                     load_singles(x + i, span) - rest.shift, spread(rest.gain),
+                                     spread(rest.intercept), spread(cancellation_floor(rest.intercept)));
+        };
+        fill((T*)t.out + start, n, t.streaming, exact, estimate);
     }
 };
 

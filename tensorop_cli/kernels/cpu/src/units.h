@@ -16,6 +16,7 @@ struct Tile {
     void *out, *mean, *rstd, *variance;
     double *dweight, *dbias;
     double* scratch;  // SCRATCH_ROWS in kernels.py rows of groups * channels, zeroed.
+    float* singles;   // SINGLES_ROWS such rows, for the estimates of half-precision results.
 };
 
 namespace {
@@ -27,7 +28,7 @@ struct Moments {
 
 // From the sums of x - centre and of its square. Summing about 0 is one pass and nearly always
 // enough; when it is not, the caller sums again about the mean found.
-INLINE Moments moments_from(double centre, double sum, double squares, int64_t n) {
+INLINE Moments moments_from(double centre, double sum, double squares, double n) {
     double mean = sum / n, shift = centre, offset = 0;
     add_exactly(shift, offset, mean);
     double m2 = squares - sum * mean;
@@ -93,6 +94,9 @@ inline void restore_affine_gradients(const Tile& t) {
 // dx = (dy * weight + level) * gain + (x - shift) * tilt
 struct Slope {
     double shift, gain, level, tilt;
+
+    // The part that does not depend on dy.
+    INLINE Line rest() const { return Line::of(shift, tilt, level * gain); }
 };
 
 INLINE Slope slope_of(const Tile& t, Frame f, double sum_g, double sum_gh) {

@@ -3,13 +3,6 @@
 
 namespace {
 
-struct Float16 {
-    uint16_t bits;
-};
-struct BFloat16 {
-    uint16_t bits;
-};
-
 // How much of a Vec a load or store covers. Lanes past a Part load as 0.
 struct Whole {};
 struct Streamed : Whole {};  // Aligned, and stored past the cache.
@@ -62,14 +55,17 @@ INLINE Vec load(const double* p, Part part) {
     if (part.lanes <= LANES / 2) return {load_raw<Doubles>(p, part), Doubles{}};
     return {load_register<Doubles>(p), load_raw<Doubles>(p + LANES / 2, Part{part.lanes - LANES / 2})};
 }
-INLINE Vec load(const float* p, Whole) { return widen_from(p); }
-INLINE Vec load(const float* p, Part part) { return widen(load_raw<Floats>(p, part)); }
-template <class Span> INLINE Vec load(const Float16* p, Span span) {
-    return widen(from_float16(load_raw<Shorts>(p, span)));
+template <class Span> INLINE Floats load_singles(const float* p, Span span) {
+    return load_raw<Floats>(p, span);
 }
-template <class Span> INLINE Vec load(const BFloat16* p, Span span) {
-    return widen((Floats)(extend(load_raw<Shorts>(p, span)) << 16));
+template <class Span> INLINE Floats load_singles(const Float16* p, Span span) {
+    return from_float16(load_raw<Shorts>(p, span));
 }
+template <class Span> INLINE Floats load_singles(const BFloat16* p, Span span) {
+    return (Floats)as_high_halves(load_raw<Shorts>(p, span));
+}
+template <class T> INLINE Vec load(const T* p, Whole) { return widen_from(p); }
+template <class T> INLINE Vec load(const T* p, Part part) { return widen(load_singles(p, part)); }
 
 // Cuts to float32, with the last bit set if anything was lost. Rounding that to half precision
 // gives what rounding the float64 value directly would.
