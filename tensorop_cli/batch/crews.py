@@ -1,6 +1,5 @@
-"""Who performs a batch's tasks: this process, processes of its own, or a cluster."""
+"""Who performs a batch's tasks: this process, or processes of its own."""
 
-import signal
 import time
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
@@ -12,11 +11,12 @@ from tensorop_cli.core.errors import MachineError
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-    from tensorop_cli.engine.cluster import Cluster
-
 
 class Crew(ExitStack, ABC):
     """Leaving it gives up the tasks that are running."""
+
+    folder = ""
+    """The working directory, if the workers have another."""
 
     def __init__(self, run: Runner, capacity: int) -> None:
         super().__init__()
@@ -82,16 +82,14 @@ class Processes(Crew):
     def _hire(self) -> "Connection":
         import multiprocessing
 
+        from tensorop_cli.engine.spawning import children_deaf_to_ctrl_c
+
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         worker = context.Process(target=_serve, args=(self.run, theirs))
-        # Ctrl-C reaches the whole group, and is the parent's to act on. A child inherits the mask.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
+        with children_deaf_to_ctrl_c():
             worker.start()
             self._workers[ours] = worker
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
         return ours
 
@@ -120,26 +118,7 @@ def _serve(run: Runner, pipe: "Connection") -> None:
         parent.join()
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_the_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:
             pipe.send(perform(run, pipe.recv()))
-
-
-class ClusterCrew(Crew):
-    def __init__(self, run: Runner, capacity: int, cluster: "Cluster") -> None:
-        super().__init__(run, capacity)
-        self._cluster = cluster
-        self._running: dict[str, tuple[int, Task]] = {}
-        self.callback(cluster.give_up)
-
-    def start(self, line: int, task: Task) -> None:
-        self._running[self._cluster.submit(perform, self.run, task)] = line, task
-
-    def collect(self, patience: float) -> list[tuple[int, Done]]:
-        ended = []
-        for ticket, result in self._cluster.collect(patience).items():
-            line, task = self._running.pop(ticket)
-            ended.append((line, result if isinstance(result, Done) else failed(task.call, result)))
-        return ended

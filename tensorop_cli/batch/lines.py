@@ -1,6 +1,7 @@
 """A batch file's lines, and the words of each as a shell would split them."""
 
 import io
+import os
 import re
 import select
 import shlex
@@ -13,6 +14,7 @@ from tensorop_cli.core.errors import InputError
 
 MAX_LINE = 1 << 20
 
+_BYTE_ORDER_MARK = os.fsdecode("\ufeff".encode())
 _QUOTED = r"""'[^']*+'|"(?:[^"\\]|\\.)*+\""""
 # As in a shell, # starts a comment only at the start of a word.
 _BEFORE_A_COMMENT = re.compile(rf"""(?:{_QUOTED}|\\.#?|[^'"\\#]|(?<=\S)#)*+(?=#)""")
@@ -58,7 +60,9 @@ class BatchFile(ExitStack):
         if self._start is not None:
             self._stream.seek(self._start)
         raw = _Patient(self._stream, meanwhile if self.is_pipe else None)
-        file = io.TextIOWrapper(io.BufferedReader(raw), "utf-8", "surrogateescape")
+        # As arguments are decoded, so that a name keeps its bytes in any locale.
+        encoding = sys.getfilesystemencoding()
+        file = io.TextIOWrapper(io.BufferedReader(raw), encoding, "surrogateescape")
         first, text = 0, ""
         for number, part in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
             if "\0" in part:
@@ -67,7 +71,10 @@ class BatchFile(ExitStack):
                     "If it is UTF-16, as PowerShell's > writes, save it as UTF-8.",
                 )
             # Files that were joined with cat have a byte-order mark each.
-            first, text = first or number, text + part.lstrip("\ufeff").removesuffix("\n")
+            first, text = (
+                first or number,
+                text + part.removeprefix(_BYTE_ORDER_MARK).removesuffix("\n"),
+            )
             if len(text) > MAX_LINE:
                 raise InputError(f"line {first} is past the limit of {MAX_LINE:,} characters")
             if "#" in text and (command := _BEFORE_A_COMMENT.match(text)):
@@ -85,6 +92,11 @@ class BatchFile(ExitStack):
 def split_words(text: str) -> list[str]:
     """Without a leading `tensorop`. What only a shell could carry out is refused."""
     bare = re.sub(rf"\\['\"\\]|{_QUOTED}", "''", text)
+    if found := re.search(r"[\x01-\x08\x0b-\x1f\x7f]", bare):
+        raise InputError(
+            f"the line holds the control code {ascii(found[0])[1:-1]}",
+            "If the list is the output of a command, turn off its colours.",
+        )
     if found := _SHELL_SYNTAX.search(bare):
         raise InputError(
             f"{found[0]} needs a shell, and none runs a batch",

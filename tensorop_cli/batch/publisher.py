@@ -80,7 +80,8 @@ class Publisher:
 
     def make_way(self, job: Job) -> Done | None:
         """Publishes what the job must find in place. A result means that it cannot start."""
-        unclear = [read for read in job.reads if self._holder(read) is None]
+        # A parcel can stand in for one tensor, but its name would show in a picture.
+        unclear = [read for read in job.reads if job.call.plot or self._holder(read) is None]
         places = (*job.writes, *(place for read in unclear for place in read.places))
         if any(self._held.meeting(places)):
             self.flush()

@@ -1,27 +1,22 @@
 """Running a batch file."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from tensorop_cli.batch.crews import ClusterCrew, Crew, OwnProcess, Processes
+from tensorop_cli.batch.crews import Crew, OwnProcess, Processes
 from tensorop_cli.batch.jobs import Call, Runner
 from tensorop_cli.batch.journal import Journal
 from tensorop_cli.batch.lines import BatchFile, Line
-from tensorop_cli.batch.places import read_of, real_path
 from tensorop_cli.batch.publisher import Listener, Publisher
 from tensorop_cli.batch.scheduler import Scheduler, Stopped
 from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.store.staging import Stagings
 
-if TYPE_CHECKING:
-    from tensorop_cli.engine.cluster import Cluster
-
-# One task waits at each of a cluster's threads, so that none idles while the next is sent.
-_TASKS_PER_THREAD = 2
-_FOLDERS_AT_ONCE = 64
+# One call waits at each of a cluster's threads, so that none idles while the next is sent.
+_CALLS_PER_THREAD = 2
 
 
 class Batch(NamedTuple):
@@ -59,8 +54,6 @@ def run_batch(batch: Batch, file: BatchFile, listener: Listener) -> bool:
             journal if batch.resume or not batch.dry_run else None,
             resume=batch.resume,
             fail_fast=batch.fail_fast,
-            # The dot tells this start of a path from one that the user typed.
-            folder=f"{os.getcwd()}/./" if isinstance(crew, ClusterCrew) else "",
         )
         try:
             for line in file.lines(scheduler.keep_busy):
@@ -96,32 +89,11 @@ def _hire(batch: Batch, file: BatchFile, stack: ExitStack) -> Crew:
         return OwnProcess(batch.run)
     if batch.scheduler is None:
         return Processes(batch.run, batch.jobs or 1)
+    from tensorop_cli.batch.cluster_crew import ClusterCrew, check_paths
     from tensorop_cli.engine.cluster import LOCAL, open_cluster
 
     file.spool()
     cluster = stack.enter_context(open_cluster(batch.scheduler, batch.jobs or 1))
-    _check_paths(cluster, map(batch.parse, file.lines()))
+    check_paths(cluster, map(batch.parse, file.lines()))
     limit = None if batch.scheduler == LOCAL else batch.jobs
-    return ClusterCrew(batch.run, limit or _TASKS_PER_THREAD * cluster.threads, cluster)
-
-
-def _check_paths(cluster: "Cluster", calls: Iterable[Call]) -> None:
-    """A folder's first input stands for the others in it."""
-    inputs: dict[str, str] = {}
-    outputs: dict[str, str] = {}
-    for call in calls:
-        for read in filter(None, map(read_of, call.reads)):
-            path = os.path.abspath(os.path.expanduser(read.path))
-            if os.path.exists(path):
-                inputs.setdefault(os.path.dirname(path), path)
-        for path in (real_path(target.path) for target in call.targets):
-            outputs.setdefault(os.path.dirname(path), path)
-    cluster.check_inputs(inputs.values())
-    paths = list(outputs.values())
-    for start in range(0, len(paths), _FOLDERS_AT_ONCE):
-        with Stagings() as stagings:
-            markers = []
-            for path in paths[start : start + _FOLDERS_AT_ONCE]:
-                with suppress(OSError, MachineError):  # The line that writes there will say why.
-                    markers.append(stagings.beside(path).marker)
-            cluster.check_outputs(markers)
+    return ClusterCrew(batch.run, limit or _CALLS_PER_THREAD * cluster.threads, cluster)

@@ -19,13 +19,12 @@ from tensorop_cli.core.errors import TensorOpError, as_error
 from tensorop_cli.store.parcels import Outbox
 
 # How far the work may run ahead of the oldest unfinished line.
-_LINES_AHEAD_PER_WORKER = 16
+_LINES_AHEAD_PER_TASK = 4
+_LEAST_LINES_AHEAD = 64
 _PATIENCE_S = 0.02
 
 
 class Scheduler:
-    """`folder` is the working directory, if the workers have another."""
-
     def __init__(
         self,
         crew: Crew,
@@ -34,10 +33,9 @@ class Scheduler:
         *,
         resume: bool,
         fail_fast: bool,
-        folder: str,
     ) -> None:
         self._crew, self._publisher, self._journal = crew, publisher, journal
-        self._resume, self._fail_fast, self._folder = resume, fail_fast, folder
+        self._resume, self._fail_fast = resume, fail_fast
         self._window: deque[Job] = deque()
         self._writers: PlaceMap[Job] = PlaceMap()
         self._ready: list[tuple[int, Job]] = []
@@ -67,7 +65,7 @@ class Scheduler:
             self._writers.put(place, job)
         self._window.append(job)
         self._advance(0)
-        limit = _LINES_AHEAD_PER_WORKER * self._crew.capacity
+        limit = max(_LEAST_LINES_AHEAD, _LINES_AHEAD_PER_TASK * self._crew.capacity)
         while len(self._window) >= limit and not self.stopped:
             self._advance(_PATIENCE_S)
 
@@ -143,12 +141,12 @@ class Scheduler:
                 call = call._replace(given={**call.given, "force": True})
             elif not os.path.exists(picture.path) and not call.given.get("dry_run"):
                 self._journal().claim(picture)
-        task = Task(call, outbox, {}, {}, self._folder)
+        task = Task(call, outbox, {}, {}, self._crew.folder)
         publisher.equip(job, task)
-        if self._folder:
-            task.aliases[self._folder] = ""
+        if task.folder:
+            task.aliases[task.folder] = ""
             for read in job.reads:
-                path = os.path.join(self._folder, os.path.expanduser(read.path))
+                path = os.path.join(task.folder, os.path.expanduser(read.path))
                 task.stand_ins.setdefault(read.ref, path + read.ref.removeprefix(read.path))
         job.task = task
         return None

@@ -1,21 +1,23 @@
 """A batch's lines as commands: parsing one, and running it wherever it is sent."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
+from tensorop_cli.analysis.tolerance import Tolerance
 from tensorop_cli.batch.jobs import Call, Task
 from tensorop_cli.batch.lines import Line, split_words
 from tensorop_cli.cli.command import Given, parse
 from tensorop_cli.cli.commands import NAMES, load_command
+from tensorop_cli.cli.compare import tolerance_of
 from tensorop_cli.cli.op_commands import job_of, run_op, steps_of
 from tensorop_cli.core.errors import InputError, TensorOpError
 from tensorop_cli.core.text import format_list
 from tensorop_cli.engine.record import Record, new_record
-from tensorop_cli.engine.settings import DEFAULT_MEMORY
+from tensorop_cli.engine.settings import DEFAULT_MEMORY, MEMORY
 from tensorop_cli.ops import OPS
 from tensorop_cli.store.reader import Reader
 from tensorop_cli.store.reference import cuts
@@ -53,6 +55,10 @@ def run_call(task: Task) -> Record:
     if given.get("check"):
         named = [_named(spec) for spec in given["check"]]
         given["check"] = tuple(name + swap.get(ref, ref) for name, ref in named)
+        if given["dry_run"]:
+            tolerance_of(given)
+            _open_headers(swap.get(ref, ref) for _, ref in named)
+            given |= dict.fromkeys(("check", *Tolerance._fields))
     job = job_of(command, given)
     if swap:
         steps = [
@@ -71,11 +77,18 @@ def _run_tool(command: str, given: Given, swap: Mapping[str, str]) -> Record:
         given[name] = refs if isinstance(given[name], tuple) else refs[0]
     if not given.get("dry_run"):
         return load_command(command).run(given, None)
-    for ref in _tool_inputs(command, given):
+    MEMORY.value(given["memory"])
+    if command == "compare":
+        tolerance_of(given)
+    _open_headers(_tool_inputs(command, given))
+    return new_record(command) | {"dry_run": True, "warnings": []}
+
+
+def _open_headers(refs: Iterable[str]) -> None:
+    for ref in refs:
         with Reader(DEFAULT_MEMORY) as reader:
             if reader.listing(ref) is None:
                 reader.open(ref)
-    return new_record(command) | {"dry_run": True, "warnings": []}
 
 
 def _parse_call(words: Sequence[str], defaults: Mapping[str, object]) -> Call:
@@ -157,7 +170,8 @@ def _as_tuple(value: str | tuple[str, ...]) -> tuple[str, ...]:
 def _named(spec: str) -> tuple[str, str]:
     """`NAME=` or nothing, and the reference."""
     name, equals, ref = spec.partition("=")
-    return (name + equals, ref) if equals and name in _EVERY_OUTPUT else ("", spec)
+    is_named = equals and name in _EVERY_OUTPUT and not os.path.lexists(spec.partition(":")[0])
+    return (name + equals, ref) if is_named else ("", spec)
 
 
 def _anchored(spec: str, folder: str) -> str:

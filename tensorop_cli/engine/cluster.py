@@ -17,6 +17,7 @@ from typing import Any
 
 from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.version import VERSION
+from tensorop_cli.engine.spawning import children_deaf_to_ctrl_c
 
 LOCAL = "local"
 
@@ -182,7 +183,8 @@ def open_cluster(address: str, local_workers: int) -> Iterator[Cluster]:
         place = address
         if address == LOCAL:
             try:
-                place = stack.enter_context(_local_cluster(local_workers)).scheduler_address
+                with children_deaf_to_ctrl_c():
+                    place = stack.enter_context(_local_cluster(local_workers)).scheduler_address
             except RuntimeError as error:
                 raise MachineError(f"cannot start a local cluster: {error}") from None
         try:
@@ -219,7 +221,7 @@ def first_unseen(stamps: Mapping[str, Stamp | None]) -> str | None:
 async def _greet(address: str) -> None:
     """A client's own timeout does not cover a port that accepts it and then says nothing."""
     from distributed import Security
-    from distributed.comm import connect
+    from distributed.comm.core import connect
 
     secrets = Security().get_connection_args("client")  # type: ignore[no-untyped-call]
     comm = await connect(address, CONNECT_S, **secrets)  # type: ignore[no-untyped-call]

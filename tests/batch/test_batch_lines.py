@@ -68,6 +68,7 @@ def test_standard_input_and_paths_from_the_working_directory(cli):
         ("norm x.npy -o out\\y.npy", "Separate folders with /"),
         ("norm x.npy -o \u201cy.npy\u201d", "\\u201c"),
         ("norm\u00a0x.npy", "\\xa0"),
+        ("norm \x1b[32mx.npy\x1b[0m", "control code \\x1b"),
         ("norm x.npy -o nowhere/y.npy", "no folder"),
     ],
 )
@@ -178,6 +179,9 @@ def test_a_dry_run_checks_lines_against_what_earlier_ones_would_write(cli):
         "reshape x.npy --to-from s.npy -o u.npy": "not_checked",
         "norm u.npy": "not_checked",
         "inspect out.h5:ln": "not_checked",
+        "norm x.npy --check n.npy --ulps 2": "ok",
+        "norm x.npy --check absent.npy": "error",
+        "compare x.npy x.npy --rtol small": "error",
     }
     write_lines(lines)
     names = sorted(os.listdir())

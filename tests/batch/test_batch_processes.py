@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -89,6 +90,15 @@ def test_a_process_that_dies_fails_its_own_job_alone(fed):
     process.stdin.close()
     assert process.wait(60) == 3
     assert sorted(os.listdir()) == [".tensorop-stdin.journal", "b.npy", "x.npy"]
+
+
+def test_names_keep_their_bytes_in_an_ascii_locale(cli):
+    save_inputs("x")
+    Path("jobs.txt").write_bytes("\ufeffnorm x.npy -o größe.npy -o out.h5:größe".encode())
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    with start("batch", "jobs.txt", env=os.environ | locale) as process:
+        assert process.communicate()[1] == ""
+    assert {"größe.npy", "out.h5:größe"} <= set(contents())
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_summary(cli):

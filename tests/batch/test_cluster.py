@@ -19,7 +19,7 @@ from tensorop_cli.engine import dask_executor
 
 distributed = pytest.importorskip("distributed")
 
-SMALL = ("--memory", "256KiB")
+SMALL = ("--memory", "1MiB")
 
 
 class Site:
@@ -235,7 +235,7 @@ def test_a_worker_killed_among_an_ops_tiles_costs_no_result(cli, site):
 
 
 def test_a_worker_killed_in_a_batchs_job_costs_no_result(cli, site, monkeypatch):
-    with site.altered("tensorop_cli.batch.jobs", "perform", killer()) as worker:
+    with site.altered("tensorop_cli.batch.cluster_crew", "perform", killer()) as worker:
         assert_batch_is_as_at_home(cli, monkeypatch, site.address)
     assert worker not in site.client.nthreads()
 
