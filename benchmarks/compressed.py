@@ -25,6 +25,7 @@ CHUNKINGS = {
     "rows": ((16, None), False),
     "columns": ((None, 16), False),
     "small squares": ((32, 32), False),
+    "uneven": ((100, 300), False),
     "large squares": ((1024, 1024), False),
 }
 OPS = {
@@ -33,6 +34,7 @@ OPS = {
     "norm all": ["norm", "--dim", "all"],
     "layernorm": ["layernorm"],
     "ln axis 0": ["layernorm", "--axis", "0"],
+    "groupnorm": ["groupnorm", "--groups", "8"],
 }
 
 

@@ -2,7 +2,7 @@
 
 Layouts count elements as if the array were held in C order. One can be addressed when each of its
 axes moves along a single axis of the array, which slicing, permuting, broadcasting and splitting
-an axis all preserve. Merging axes does not.
+an axis all preserve. Merging axes does not, and nor does a split that cuts across many chunks.
 """
 
 from abc import abstractmethod
@@ -19,6 +19,7 @@ from tensorop_cli.store.tensor import HostArray, Storage
 Selection = tuple[slice, ...]
 
 _CHUNK_BYTES = 1 << 20
+_MAX_GRAIN_CHUNKS = 4
 
 
 class _Move(NamedTuple):
@@ -43,9 +44,18 @@ class ChunkedStorage(Storage):
         """Store the C-contiguous `values`. The engine writes whole chunks, each once."""
 
     def can_address(self, layout: Layout) -> bool:
-        return layout.size == 0 or self._locate(layout) is not None
+        if (located := self._locate(layout)) is None:
+            return layout.size == 0
+        # A split that is out of step with the chunks can make the least tile any size at all.
+        grain, taken = self._grain(layout), [1] * len(self.shape)
+        for along, _, axis in located[1]:
+            taken[along] *= grain[axis]
+        return all(n <= _MAX_GRAIN_CHUNKS * c for n, c in zip(taken, self.chunks, strict=True))
 
     def grain(self, layout: Layout) -> Shape | None:
+        return self._grain(layout)
+
+    def _grain(self, layout: Layout) -> Shape:
         grain = [1] * len(layout.shape)
         _, moves = self._locate(layout) or ((), [])
         for along, step, axis in moves:
@@ -54,6 +64,10 @@ class ChunkedStorage(Storage):
             split = any(other.along == along and other.axis != axis for other in moves)
             exact = chunk // gcd(chunk, step)
             grain[axis] = min(size, exact if split else -(-chunk // abs(step)))
+            # The inner part of a split axis starts anew inside a chunk, unless chunks divide it.
+            inner = any(other.along == along and abs(other.step) > abs(step) for other in moves)
+            if inner and step * size % chunk:
+                grain[axis] = size
         return tuple(grain)
 
     def read(self, layout: Layout, out: HostArray) -> None:

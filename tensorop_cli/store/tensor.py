@@ -42,7 +42,7 @@ class Storage(ABC):
         return None
 
     def can_address(self, layout: Layout) -> bool:
-        """Whether tiles of this layout can be read and written at all."""
+        """Whether tiles of this layout can be read and written without a dense copy."""
         return True
 
     def grain(self, layout: Layout) -> Shape | None:

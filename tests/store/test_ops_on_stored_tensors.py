@@ -165,6 +165,16 @@ def test_each_chunk_is_read_once(cli, large, op):
     assert bytes_read(lambda: cli(*argv)) < 1.1 * path.stat().st_size
 
 
+@pytest.mark.parametrize("op", ["groupnorm --groups 8", "reshape --to 512,8,512 -o y.npy -f"])
+def test_a_split_out_of_step_with_the_chunks_is_read_once_within_the_budget(cli, large, op):
+    with h5py.File("x.h5", "w") as file:
+        file.create_dataset("x", data=large[1], chunks=(64, 300), compression="lzf")
+    name, *flags = op.split()
+    outcome = cli(name, "x.h5", *flags, "--memory", "2MiB", "--json")
+    assert outcome.record["warnings"] == []
+    assert outcome.record["plans"][0]["tile"][1] % 300 == 0
+
+
 def test_bfloat16_makes_the_round_trip_without_ml_dtypes():
     bits = (X.view("u4") >> 16).astype("u2")
     bits.tofile("x.bin")

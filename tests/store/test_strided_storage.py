@@ -141,6 +141,8 @@ def test_grain_follows_the_chunks():
     assert storage.grain(views.permuted(layout, (1, 0))) == (12, 8)
     assert storage.grain(views.indexed(layout, (3, slice(None, None, 2)))) == (6,)
     assert storage.grain(views.reshaped(layout, (40, 15, 4))) == (8, 3, 4)
+    # Rows of 20 meet a chunk's edge only at every third one.
+    assert storage.grain(views.reshaped(layout, (40, 3, 20))) == (8, 3, 20)
 
 
 @pytest.mark.parametrize("kind", ["file", "memory", "chunked"])
