@@ -3,19 +3,23 @@
 import warnings
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
+from functools import cache, lru_cache
 from inspect import Parameter, Signature
 from typing import Any
 
 from tensorop_cli.api.arrays import as_array, as_tensor, gpu_of
 from tensorop_cli.api.results import Gradients, Normalized, RmsGradients, RmsNormalized
+from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.explain import broadcast_axes
-from tensorop_cli.core.layout import check_limits
+from tensorop_cli.core.layout import Layout, check_limits
 from tensorop_cli.engine.in_memory import compute
 from tensorop_cli.engine.pipeline import Link
 from tensorop_cli.engine.run import viewed
 from tensorop_cli.engine.settings import BACKEND, SETTINGS, Settings
-from tensorop_cli.ops.op import Op
+from tensorop_cli.ops import OPS
+from tensorop_cli.ops.conventions import Conventions
+from tensorop_cli.ops.op import Inference, Op
 from tensorop_cli.ops.step import LIKE, OUT_DTYPE, Step, shape_tensor_length
 
 _RESULTS: dict[tuple[str, ...], Any] = {
@@ -71,10 +75,9 @@ def _call(op: Op, given: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
         if (own := gpu_of(step.inputs[name])) not in (None, gpu):
             place = "the host" if gpu is None else f"GPU {gpu}"
             raise InputError(f"{name} is on GPU {own}, but x is on {place}", "Move one of them.")
-    layouts = {name: tensor.layout for name, tensor in {"x": x, **sides}.items()}
-    for layout in layouts.values():
-        check_limits(layout.dtype, layout.shape)
-    inference = step.infer(layouts, shapes)
+    layouts = tuple([(name, tensor.layout) for name, tensor in {"x": x, **sides}.items()])
+    params = tuple({**step.params, **shapes}.items())
+    inference = _inferred(op.name, layouts, params, step.like, step.out_dtype)
 
     if inference.view and inference.is_view and (view := viewed(x, inference.view)):
         array = as_array(view)
@@ -86,6 +89,21 @@ def _call(op: Op, given: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     for message in messages:
         warnings.warn(message, stacklevel=3)
     return {name: as_array(tensor) for name, tensor in results.items()}
+
+
+@lru_cache(maxsize=256)
+def _inferred(
+    name: str,
+    layouts: tuple[tuple[str, Layout], ...],
+    params: tuple[tuple[str, object], ...],
+    like: Conventions,
+    out_dtype: DType | None,
+) -> Inference:
+    """Kept, with its work, because a loop makes the same call over and over."""
+    for _, layout in layouts:
+        check_limits(layout.dtype, layout.shape)
+    inference = Step(OPS[name], {}, dict(params), like, out_dtype).infer(dict(layouts), {})
+    return inference._replace(work=inference.work and cache(inference.work))
 
 
 def _settings(keywords: Mapping[str, Any], gpu: int | None) -> Settings:

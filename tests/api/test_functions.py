@@ -94,3 +94,9 @@ def test_a_warning_points_at_the_caller():
     with pytest.warns(UserWarning, match="past 2") as caught:
         norm(np.array([2**60]))
     assert caught[0].filename == __file__
+
+
+def test_a_repeated_call_still_sees_what_changed():
+    for keywords in ({"p": 1}, {"p": 3}, {"p": 1, "dim": 0}, {"p": 1, "out_dtype": "float16"}):
+        for x in (X, X + 1, X.T.copy().T, X[:2]):
+            oracle.check("norm", x, keywords, norm(x, **keywords))

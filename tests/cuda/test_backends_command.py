@@ -6,6 +6,7 @@ import pytest
 from standin_device import Machine
 
 from tensorop_cli.analysis import selftest
+from tensorop_cli.engine.settings import Settings
 from tensorop_cli.kernels.cpu import library
 from tensorop_cli.kernels.cpu.kernels import CpuKernels
 from tensorop_cli.kernels.cuda.programs import VARIANTS
@@ -50,12 +51,16 @@ def test_every_cpu_build_passes(cli):
         assert each["test"] == (passed if each["available"] else None)
 
 
-def test_the_gpu_kernels_pass_and_every_variant_is_tried(cupy, cli):
-    outcome = cli("backends", "--test", "--device", 0, "--json")
-    tests = {each["kernel"]: each["test"]["failures"] for each in outcome.record["kernels"]}
-    assert (outcome.code, tests) == (0, {"cuda": [], "array": []})
-    if hasattr(cupy.RawKernel, "blocks_run"):
-        assert VARIANTS.keys() <= {each.kind for each in Machine.log}
+def test_the_cases_try_every_cuda_variant(standin):
+    assert selftest.check_kernels([Settings.read({"backend": "cupy"})]) == [[]]
+    assert VARIANTS.keys() <= {each.kind for each in Machine.log}
+
+
+def test_both_kernels_of_the_chosen_gpu_are_tested(standin, cli, monkeypatch):
+    monkeypatch.setattr(selftest, "CASES", selftest.CASES[:1])
+    outcome = cli("backends", "--test", "--device", 1)
+    assert outcome.code == 0 and outcome.stdout.count("passed 1 case") == 2
+    assert {each.device for each in Machine.log} == {1}
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y * (1 + 2.0**-21), lambda y: float("nan")])

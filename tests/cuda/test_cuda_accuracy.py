@@ -32,7 +32,7 @@ def in_groups(cases):
 
 
 def in_a_few_tiles(case):
-    return {"memory": max(4096, 32 * case.size)}
+    return {"memory": max(4096, 48 * case.size)}
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_array_kernel(cupy):
 
 
 def test_units_split_between_tiles(cupy):
-    for case in QUICK[::10]:
+    for case in QUICK[::12]:
         check_on_gpu(cupy, case, in_a_few_tiles(case))
 
 

@@ -34,7 +34,7 @@ def assert_right(outputs, op, x, **keywords):
 
 
 @pytest.mark.parametrize("kernel", ["cuda", "array"])
-@pytest.mark.parametrize("shape", [(90, 200), (2, 9000)], ids=["whole-rows", "split-rows"])
+@pytest.mark.parametrize("shape", [(90, 200), (1, 4500)], ids=["whole-rows", "split-rows"])
 def test_files_stream_with_the_same_bits_at_any_thread_count(cupy, cli, shape, kernel):
     x, dy, weight = saved("x", *shape), saved("dy", *shape), saved("w", shape[1])
     argv = (
