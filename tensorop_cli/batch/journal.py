@@ -6,6 +6,10 @@ the rename happened and nothing has touched the file since, wherever the batch w
 
 A container's stamp changes with each tensor that is added. `files` leads from its present stamp
 back to its origin, the stamp that it had when another program last wrote it.
+
+An output that a later line has overwritten is simply made again, as long as all can be rebuilt from
+the batch's sources. Once the batch has replaced a source, nothing is rewound: its lines count as
+done where later ones have overwritten their work, and none runs on an input from further on.
 """
 
 import os
@@ -20,6 +24,7 @@ from tensorop_cli.batch.places import Place
 from tensorop_cli.core.errors import InputError, MachineError
 
 _APPLICATION_ID = int.from_bytes(b"top1")
+_ABSENT = "absent"
 _NO_LIMIT = 2**62
 _SET_UP = f"""
 PRAGMA synchronous = OFF;
@@ -32,6 +37,9 @@ CREATE TABLE IF NOT EXISTS writes (
 CREATE INDEX IF NOT EXISTS keyed_writes ON writes (path, number) WHERE key != x'';
 CREATE TABLE IF NOT EXISTS files (path, stamp, origin, last, PRIMARY KEY (path, stamp))
 WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS replaced_sources (path, key, PRIMARY KEY (path, key)) WITHOUT ROWID;
+PRAGMA temp.cache_size = -256;
+CREATE TEMP TABLE sources (path, key, PRIMARY KEY (path, key)) WITHOUT ROWID;
 CREATE TEMP TABLE reached (path, key, number, PRIMARY KEY (path, key, number)) WITHOUT ROWID;
 """
 
@@ -70,6 +78,10 @@ class _Version(NamedTuple):
     reached: bool = False
     """Whether this run has come past the line that made it."""
 
+    @property
+    def is_ahead(self) -> bool:
+        return self.number > 0 and not self.reached
+
 
 class Journal(ExitStack):
     """An empty `path` keeps it only for this run."""
@@ -87,63 +99,66 @@ class Journal(ExitStack):
                 raise MachineError(f"{path} is not a journal", "Name another file with --journal.")
             self._db.executescript(_SET_UP)
             (last,) = self._db.execute("SELECT ifnull(max(number), 0) FROM writes").fetchone()
+            self._has_lost_sources = self._has("replaced_sources")
             self.push(opening.pop_all())
         self._before_this_run = self._last = int(last)
 
     def receipt(self, job: str, reads: Sequence[Place], coming: Mapping[Place, str]) -> Receipt:
         """`coming` has the versions of inputs that are not yet published."""
+        texts = []
         with self._using():
-            return Receipt(
-                job, " ".join([coming.get(at) or self._version(at).text for at in reads])
-            )
+            for place in reads:
+                version = _Version(coming[place], reached=True) if place in coming else None
+                version = version or self._version(place)
+                texts.append(version.text)
+                if not version.reached and version.text != _ABSENT:
+                    self._db.execute("INSERT OR IGNORE INTO sources VALUES (?, ?)", _columns(place))
+        return Receipt(job, " ".join(texts))
 
-    def is_done(self, receipt: Receipt, reads: Sequence[Place], writes: Sequence[Place]) -> bool:
-        """Refuses a job that is not done, but whose input the batch itself has since replaced."""
-        with self._using(), self._db:
-            query = (
-                "SELECT number, inputs, outputs, matched FROM writes "
-                "WHERE path = ? AND key = ? AND job = ?"
-            )
+    def is_done(
+        self,
+        receipt: Receipt,
+        reads: Sequence[Place],
+        writes: Sequence[Place],
+        coming: Mapping[Place, str],
+    ) -> bool:
+        """Refuses a job that is not done, and whose input the batch itself has since replaced."""
+        query = (
+            "SELECT number, inputs, outputs, matched FROM writes "
+            "WHERE path = ? AND key = ? AND job = ?"
+        )
+        with self._using():
             found = {
                 place: row
                 for place in writes
                 if (row := self._db.execute(query, (*_columns(place), receipt.job)).fetchone())
             }
+            lost = self._has_lost_sources
+            versions = {at: self._version(at) for at in reads if lost and at not in coming}
+            gone = [place for place, version in versions.items() if version.is_ahead]
             if not found:
-                return False
+                # A group that later lines have only added to can still be read.
+                return _refuse_if([place for place in gone if self._has("writes", place)])
             number, inputs, outputs, matched = max(found.values())
+            pairs = zip(reads, inputs.split(), receipt.inputs.split(), strict=True)
+            changed = [place for place, then, now in pairs if then != now and place not in gone]
             made = {place: self._version(place) for place in found if found[place][0] == number}
             intact = [place for place, version in made.items() if version.number == number]
-            gone, changed = [], False
-            for place, then, now in zip(reads, inputs.split(), receipt.inputs.split(), strict=True):
-                if then != now and _is_later(self._version(place), number):
-                    gone.append(place)
-                else:
-                    changed |= then != now
-            if gone:
-                # The job cannot be done again, so outputs that later lines replaced will do.
-                complete = sum(_is_later(version, number) for version in made.values()) == outputs
-            else:
-                complete = len(intact) == outputs and matched
-            if complete and not changed:
+            present = sum(version.is_ahead for version in made.values()) if lost else len(intact)
+            if present == outputs and not changed and (matched or gone):
                 rows = [(*_columns(place), number) for place in intact]
                 self._db.executemany("INSERT OR IGNORE INTO reached VALUES (?, ?, ?)", rows)
                 return True
-            # Once another program has written a container, any of its tensors may be the result.
-            gone += [at for at in made if at.key and at in reads and self._is_foreign(at, inputs)]
-        if gone:
-            raise InputError(
-                f"this line cannot be done again: the batch has replaced its input {gone[0].name}",
-                "Restore the input, and run the batch without --resume.",
-            )
-        return False
+            # In a container that another program has written, the source may or may not be back.
+            unknown = [
+                at for at in changed if at.key and at in versions and not versions[at].number
+            ]
+            return _refuse_if(gone + [at for at in unknown if self._has("replaced_sources", at)])
 
     def may_replace(self, place: Place) -> bool:
         """Whether an earlier run of the batch wrote here, and this one has not yet."""
         with self._using():
-            query = "SELECT 1 FROM writes WHERE path = ? AND key = ? LIMIT 1"
-            known = self._db.execute(query, _columns(place)).fetchone()
-            return bool(known) and not self._version(place).reached
+            return self._has("writes", place) and not self._version(place).reached
 
     def claim(self, place: Place) -> None:
         """Notes only that the batch writes here."""
@@ -173,6 +188,11 @@ class Journal(ExitStack):
                     for at in places
                 ]
                 self._db.executemany("REPLACE INTO writes VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+                self._db.executemany(
+                    "INSERT OR IGNORE INTO replaced_sources "
+                    "SELECT * FROM sources WHERE path = ? AND key IN (?, x'')",
+                    map(_columns, places),
+                )
 
     def _carry_on(self, path: str, before: State, stamp: str, last: int) -> str:
         """Has the container's next stamp lead to the same origin, which is returned."""
@@ -207,9 +227,9 @@ class Journal(ExitStack):
         )
         return _Version(Receipt(job, inputs).version, number, bool(reached))
 
-    def _is_foreign(self, place: Place, inputs: str) -> bool:
-        version = self._version(place)
-        return not version.number and version.text not in inputs.split()
+    def _has(self, table: str, place: Place | None = None) -> bool:
+        where, values = ("WHERE path = ? AND key = ?", _columns(place)) if place else ("", ())
+        return bool(self._db.execute(f"SELECT 1 FROM {table} {where} LIMIT 1", values).fetchone())
 
     @contextmanager
     def _using(self) -> Iterator[None]:
@@ -233,7 +253,7 @@ def stamp_of(path: str) -> str:
     try:
         status = os.stat(path)
     except OSError:
-        return "absent"
+        return _ABSENT
     if not stat.S_ISDIR(status.st_mode):
         return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
     total = 0
@@ -244,9 +264,13 @@ def stamp_of(path: str) -> str:
     return f"{total:x}"
 
 
-def _is_later(version: _Version, number: int) -> bool:
-    """Whether the batch made it at that write or after, on a line still ahead of this run."""
-    return version.number >= number and not version.reached
+def _refuse_if(gone: Sequence[Place]) -> bool:
+    if gone:
+        raise InputError(
+            f"this line cannot be done again: the batch has replaced its input {gone[0].name}",
+            "Restore what the batch started from, and run it without --resume.",
+        )
+    return False
 
 
 def _columns(place: Place) -> tuple[bytes, bytes]:

@@ -123,11 +123,11 @@ class Scheduler:
         if obstacle is not None:
             return obstacle
         outbox = Outbox()
-        if job.writes and self._journal is not None:
-            journal = self._journal()
-            job.receipt = journal.receipt(job.identity, reads, publisher.coming(job))
+        if (job.writes or self._resume) and self._journal is not None:
+            journal, coming = self._journal(), publisher.coming(job)
+            job.receipt = journal.receipt(job.identity, reads, coming)
             if self._resume:
-                if journal.is_done(job.receipt, reads, job.writes):
+                if journal.is_done(job.receipt, reads, job.writes, coming):
                     return skipped(call, "done", "an earlier run has done it")
                 outbox.replaceable = frozenset(
                     (real_path(target.path), target.key)

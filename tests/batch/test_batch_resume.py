@@ -116,6 +116,11 @@ def test_a_line_whose_input_the_batch_replaced_is_never_run_on_the_new_one(cli, 
     batch(cli, [f"norm {x} -o n.npy", f"rmsnorm {x} --eps 9 -o {x} -f"])
     once = load(x)
     assert resumed(cli) == ["done"] * 2
+    edited = [f"norm {x} -o n.npy", f"rmsnorm {x} --eps 8 -o {x} -f"]
+    assert (
+        cli("batch", "-", "--resume", "--journal", JOURNAL, stdin="\n".join(edited).encode()).code
+        == 2
+    )
     os.remove("n.npy")
     code, records = batch(cli, None, "--resume")
     assert (code, outcomes(records)) == (2, ["error", "done"])
@@ -123,7 +128,7 @@ def test_a_line_whose_input_the_batch_replaced_is_never_run_on_the_new_one(cli, 
     if ".h5" in x:
         with h5py.File("x.h5", "a") as file:
             file["other"] = 1
-        assert resumed(cli)[1] == "error"
+        assert resumed(cli) == ["error"] * 2
     assert (load(x) == once).all()
 
 
@@ -141,9 +146,16 @@ PIPELINES = {
     "a reused name": [
         "layernorm x.npy -o t.npy -f",
         "norm t.npy -o o.h5:x",
+        "layernorm x.npy --check t.npy",
         "layernorm z.npy -o t.npy -f",
         "norm t.npy -o o.h5:z",
         "rmsnorm t.npy --eps 1 -o t.npy -f",
+    ],
+    "a reused name and a replaced input": [
+        "layernorm x.npy -o t.npy",
+        "layernorm t.npy --bias 'x.npy[0]' -o t.npy -f",
+        "rmsnorm x.npy --eps 9 -o x.npy -f",
+        "norm t.npy -o n.npy",
     ],
     "replaced inputs": [
         "norm z.npy -o o.h5:z",
