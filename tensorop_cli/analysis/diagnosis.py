@@ -1,159 +1,98 @@
-"""Which causes fit a mismatch, and which ones an input could not have shown."""
+"""Which causes fit a mismatch, and in what order."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
-from math import prod
+from typing import NamedTuple
 
 from tensorop_cli.analysis.case import Case, Origin
-from tensorop_cli.analysis.causes import (
-    accumulation,
-    eps,
-    formulas,
-    norms,
-    one_pass,
-    overflow,
-    rivals,
-)
-from tensorop_cli.analysis.causes.cause import ODD_NUMBER, UNKNOWN, Cause, Guesses
+from tensorop_cli.analysis.causes import accumulation, eps, formulas, norms, one_pass, overflow
+from tensorop_cli.analysis.causes.cause import UNKNOWN, Cause, Freedom, Guesses
+from tensorop_cli.analysis.causes.misreadings import other_dtypes, other_orders, other_shape
 from tensorop_cli.analysis.causes.plain_errors import plain_errors
-from tensorop_cli.analysis.causes.statistics import expect_statistics, implied_statistics
+from tensorop_cli.analysis.causes.rivals import Rival, other_reductions
+from tensorop_cli.analysis.causes.statistics import expect_statistics, implied_statistics, model_of
 from tensorop_cli.analysis.causes.tail import tail_unwritten
-from tensorop_cli.analysis.normalisation import Normalisation
 from tensorop_cli.analysis.p_norm import PNorm
 from tensorop_cli.analysis.sample import Sample, misfit_of
-from tensorop_cli.core.text import format_shape
 from tensorop_cli.engine.record import Record
 
-Guesser = Callable[[Sample, Origin], Guesses]
-_Fit = tuple[float, Cause]
-
+# Two guesses whose misfits are within this factor fit equally well.
 _TIE = 1.08
-# Rivals are judged in full, which on a match is worth it only for a small tensor.
-_MOST_ELEMENTS_FOR_RIVALS = 1 << 18
+
+
+class _Fit(NamedTuple):
+    misfit: float
+    cause: Cause
+
+    @property
+    def score(self) -> float:
+        return self.misfit * self.cause.freedom
 
 
 def diagnose(case: Case) -> list[Record]:
-    """The causes, best first. More than one is a tie."""
-    causes = [] if case.values_match else _best(list(_fits(case))) or [_unknown(case)]
+    """The causes, best first. Those that this input cannot tell apart are marked as a tie."""
+    causes = [] if case.values_match else _best(_fits(case)) or [_unknown(case)]
     tied = causes[:] if len(causes) > 1 else []
     if case.got.layout.shape != case.subject.shape and case.tally:
-        causes.append(_other_shape(case))
+        causes.append(other_shape(case))
     return [
-        {"id": each.id, "evidence": each.evidence, "fix": each.fix, **each.figures}
-        | {"tie": each in tied}
+        {"id": each.id, "evidence": each.evidence, "fix": each.fix, "tie": each in tied}
+        | dict(each.figures)
         for each in causes
     ]
 
 
-def not_shown(case: Case) -> list[str]:
-    """The causes whose usual form would have passed on this input."""
-    sample = case.sample
-    if sample is None:
-        return []
-    hidden = []
-    for name, guesser in _usual_forms(sample).items():
-        if name == "half-overflow" and isinstance(sample.model, PNorm):
-            shown = overflow.norm_would_overflow(sample)
-        else:
-            guess = next((e for cause, e in guesser(sample, case.origin) if cause.id == name), None)
-            shown = guess is not None and bool(sample.fails(guess.value).any())
-        hidden += [] if shown else [name]
-    if case.values_match and prod(case.subject.rows.domain) <= _MOST_ELEMENTS_FOR_RIVALS:
-        passing = (each for each in rivals.other_reductions(case) if each.misfit(case) is not None)
-        hidden += dict.fromkeys(each.cause.id for each in passing)
-    return hidden
-
-
-def _usual_forms(sample: Sample) -> dict[str, Guesser]:
-    """For each cause that the op can have, what gives its usual form first."""
-    model, arrays = sample.model, sample.arrays
-    forms: dict[str, Guesser] = {}
-    if isinstance(model, PNorm):
-        if model.sums_powers:
-            forms["half-overflow"] = overflow.overflowing_norm
-            forms["half-accumulation"] = accumulation.typical_accumulation
-        return forms | ({"signed-extreme": norms.signed_extreme} if math.isinf(model.p) else {})
-    assert isinstance(model, Normalisation)
-    if "rstd" not in arrays:
-        forms["eps-value"] = eps.nearby_eps
-        forms["eps-outside-sqrt"] = formulas.eps_outside_sqrt
-        forms["unbiased-variance"] = formulas.unbiased_variance
-        if model.centred:
-            forms["one-pass-variance"] = one_pass.typical_one_pass
-        forms["half-overflow"] = overflow.typical_overflow
-        forms["padding-counted"] = formulas.padding_counted
-    forms["half-accumulation"] = accumulation.typical_accumulation
-    if model.centred:
-        forms["mean-not-subtracted"] = formulas.mean_not_subtracted
-    if "weight" in arrays:
-        forms["weight-ignored"] = forms["one-plus-weight"] = formulas.affine_step
-    if "bias" in arrays:
-        forms["bias-ignored"] = formulas.affine_step
-    return forms
-
-
-def _fits(case: Case) -> Iterator[_Fit]:
-    fits = list(_sample_fits(case.sample, case.origin)) if case.sample else []
-    yield from fits
-    for rival in chain(
-        rivals.other_dtypes(case), rivals.other_orders(case), rivals.other_reductions(case)
-    ):
-        if (misfit := rival.misfit(case)) is not None:
-            yield misfit, rival.cause
+def _fits(case: Case) -> list[_Fit]:
+    sample, fits = case.sample, []
+    if sample and isinstance(sample.model, PNorm):
+        fits += _of_a_norm(sample, case.origin)
+    elif sample:
+        fits += _of_a_normalisation(sample, case.origin)
+    rivals = chain(other_dtypes(case), other_orders(case), other_reductions(case))
+    if not case.tally:
+        rivals = chain(rivals, [Rival(other_shape(case), case.subject, case.got)])
+    fits += [_Fit(misfit, each.cause) for each in rivals if (misfit := each.misfit(case))]
     if tail := tail_unwritten(case):
-        yield (
-            min(
-                (misfit for misfit, _ in fits),
-                default=misfit_of(0.0, case.got.layout.size, case.subject.dtype),
-            ),
-            tail,
-        )
-    if (
-        not case.tally
-        and rivals.Rival(Cause("", ""), case.subject, case.got).misfit(case) is not None
-    ):
-        yield 0.0, _other_shape(case)
+        # It predicts no values, so is taken to fit as well as anything else does.
+        perfect = misfit_of(0.0, case.got.layout.size, case.subject.dtype)
+        fits.append(_Fit(min((fit.misfit for fit in fits), default=perfect), tail))
+    return fits
 
 
-def _sample_fits(sample: Sample, origin: Origin) -> Iterator[_Fit]:
-    def tried(*guesses: Guesses) -> list[_Fit]:
-        scored = ((sample.misfit(expected), cause) for cause, expected in chain(*guesses))
-        return [(misfit, cause) for misfit, cause in scored if misfit is not None]
+def _tried(sample: Sample, *guesses: Guesses) -> list[_Fit]:
+    scored = ((sample.misfit(expected), cause) for cause, expected in chain(*guesses))
+    return [_Fit(misfit, cause) for misfit, cause in scored if misfit]
 
-    model, saved = sample.model, "rstd" in sample.arrays
-    # Within the bound, the errors may be rounding alone, to which a fitted guess could be bent.
-    is_sound = sample.excess(sample.right).max() <= 1
-    if isinstance(model, PNorm):
-        yield from tried(norms.signed_extreme(sample, origin), norms.other_norms(sample, origin))
-        if model.sums_powers and not is_sound:
-            yield from tried(
-                overflow.overflowing_norm(sample, origin),
-                accumulation.accumulated_norm(sample, origin),
-            )
-        yield from tried(plain_errors(sample))
-        return
-    assert isinstance(model, Normalisation)
+
+def _of_a_norm(sample: Sample, origin: Origin) -> list[_Fit]:
+    assert isinstance(sample.model, PNorm)
+    guesses = [norms.signed_extreme(sample, origin), norms.other_norms(sample)]
+    if not sample.is_sound:
+        guesses.append(plain_errors(sample))
+    if not sample.is_sound and sample.model.sums_powers:
+        guesses += [overflow.norm_overflow(sample, origin), accumulation.accumulated_norm(sample)]
+    return _tried(sample, *guesses)
+
+
+def _of_a_normalisation(sample: Sample, origin: Origin) -> Iterator[_Fit]:
+    model, measures = model_of(sample), "rstd" not in sample.arrays
     if model.output == "dx" and not sample.has_whole_rows:
         return
     guessers = [formulas.affine_step, formulas.mean_not_subtracted, formulas.rstd_is_variance]
-    if not saved:
-        guessers += [
-            formulas.unbiased_variance,
-            formulas.eps_outside_sqrt,
-            formulas.padding_counted,
-            formulas.unread_tail,
-            overflow.typical_overflow,
-        ]
-    fixed = tried(*(guesser(sample, origin) for guesser in guessers))
+    if measures:
+        guessers += [formulas.unbiased_variance, formulas.eps_outside_sqrt, formulas.unread_tail]
+        guessers += [formulas.padding_counted, overflow.typical_overflow]
+    fixed = _tried(sample, *(guesser(sample, origin) for guesser in guessers))
     yield from fixed
-    if is_sound:
+    # Errors within the bound may be rounding alone, to which a fitted guess could be bent.
+    if sample.is_sound:
         return
-    yield from tried(plain_errors(sample))
-    best = min((_score(fit) for fit in fixed), default=math.inf)
-    if not saved:
+    yield from _tried(sample, plain_errors(sample))
+    if measures:
         implied = implied_statistics(sample)
-        yield from tried(
+        yield from _tried(
+            sample,
             eps.eps_value(sample, implied),
             formulas.padding_estimated(sample, implied),
             overflow.half_overflow(sample, origin, implied),
@@ -161,54 +100,30 @@ def _sample_fits(sample: Sample, origin: Origin) -> Iterator[_Fit]:
         )
         # Simulating sums is slow, so it waits until the statistics alone are known to be at fault.
         free = sample.misfit(expect_statistics(sample, *(each and each.value for each in implied)))
-        if free is not None and free * _TIE < best:
-            yield from tried(accumulation.accumulated_statistics(sample, implied))
+        if free and free * _TIE < min((fit.score for fit in fixed), default=math.inf):
+            yield from _tried(sample, accumulation.accumulated_statistics(sample, implied))
     if model.is_gradient and not fixed:
-        yield from tried(accumulation.accumulated_gradients(sample))
-
-
-def _score(fit: _Fit) -> float:
-    return fit[0] * fit[1].price
+        yield from _tried(sample, accumulation.accumulated_gradients(sample))
 
 
 def _best(fits: list[_Fit]) -> list[Cause]:
-    """The best guess, and those that fit as well with no more freedom than one number gives."""
+    """The best guess, and any that fits as well without being free to fit every row."""
     if not fits:
         return []
-    fits = sorted(fits, key=_score)
-    misfit, first = fits[0]
-    tied = {first.id: first}
-    for other_misfit, other in fits[1:] if first.id != UNKNOWN else ():
-        as_good = other_misfit <= misfit * _TIE
-        is_free = other.price > ODD_NUMBER or (
-            other.price == ODD_NUMBER and other.id != "eps-value"
-        )
-        if as_good and other.id != UNKNOWN and (not is_free or other.price <= first.price):
-            tied.setdefault(other.id, other)
+    first, *others = sorted(fits, key=lambda fit: fit.score)
+    tied = {first.cause.id: first.cause}
+    for misfit, cause in others if first.cause.id != UNKNOWN else ():
+        is_modest = cause.freedom <= max(Freedom.ANY_NUMBER, first.cause.freedom)
+        if misfit <= first.misfit * _TIE and is_modest and cause.id != UNKNOWN:
+            tied.setdefault(cause.id, cause)
     return list(tied.values())
 
 
 def _unknown(case: Case) -> Cause:
     if not case.tally:
-        return Cause(
-            UNKNOWN,
-            "no order of the axes, and no other reduction, gives these values",
-            "see that the dump is of this op, with these flags",
-        )
-    sample = case.sample
-    if sample and sample.excess(sample.right).max() <= 1:
+        evidence = "no order of the axes, and no other reduction, gives these values"
+        return Cause(UNKNOWN, evidence, "see that the dump is of this op, with these flags")
+    if case.sample and case.sample.is_sound:
         evidence = "the errors are no larger than a sound kernel's rounding can be"
         return Cause(UNKNOWN, evidence, "widen the tolerance, or leave it to the default bound")
     return Cause(UNKNOWN, f"the errors are {case.tally.places.describe()}")
-
-
-def _other_shape(case: Case) -> Cause:
-    got, want, params = case.got.layout.shape, case.subject.shape, case.origin.step.inference.params
-    fix = f"reshape the dump to {format_shape(want)}"
-    if case.tally and "keepdims" in params:
-        fix += f", or pass --{'no-' * bool(params['keepdims'])}keepdims"
-    elif case.tally and "axis" in params and case.subject.model.reach == "row":
-        fix += ", or pass --like torch, which keeps the normalised axes" * (len(got) > len(want))
-    kind = "transposed" if case.tally and sorted(got) == sorted(want) else "wrong-shape"
-    right = "the values are right, but " * (case.values_match or not case.tally)
-    return Cause(kind, f"{right}the shape is {format_shape(got)}, not {format_shape(want)}", fix)

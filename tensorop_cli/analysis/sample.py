@@ -119,6 +119,11 @@ class Sample:
     def bad(self) -> HostArray:
         return self.fails(self.got)
 
+    @cached_property
+    def is_sound(self) -> bool:
+        """Within the model's own bound, whatever the tolerance that was asked for."""
+        return bool(self.excess(self.right).max() <= 1)
+
     def fails(self, values: HostArray) -> HostArray:
         return judge(values, *self.right[:2], self.subject.dtype, self.rule).excess > 1
 

@@ -40,6 +40,11 @@ class Subject(NamedTuple):
             return self.operands["weight"].layout.shape
         return self.rows.one_a_row if self.model.reach == "row" else self.rows.domain
 
+    @property
+    def is_exact(self) -> bool:
+        """Values are only moved, so must come out as they went in."""
+        return self.model == Given() and "slack" not in self.operands
+
     def load(self, box: Box) -> Arrays:
         arrays = self.rows.load(self.operands, box)
         if isinstance(self.model, Given):

@@ -63,7 +63,7 @@ def row_sum(terms: HostArray) -> HostArray:
 
 
 def half_sum(terms: HostArray, dtype: DType, lanes: int) -> HostArray:
-    """Each row's sum by this many interleaved accumulators, with the dtype's digits but no limit."""
+    """Each row's sum in interleaved accumulators, with the dtype's digits but never overflowing."""
     rows, width = terms.shape
     steps = min(-(-width // lanes), _LONGEST_HALF_RUN)
     taken = terms[:, : steps * lanes]

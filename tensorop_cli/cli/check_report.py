@@ -16,6 +16,7 @@ from tensorop_cli.cli.compare_report import (
     verdict,
 )
 from tensorop_cli.cli.tables import facts
+from tensorop_cli.core.dtypes import DTYPES, FLOAT32
 from tensorop_cli.core.text import format_list
 from tensorop_cli.engine.record import Record
 from tensorop_cli.ops import OPS
@@ -33,7 +34,9 @@ def verdicts(record: Record) -> Report:
     if hidden := [cause for cause in first if all(cause in other for other in others)]:
         ops = [step["command"] for step in record.get("steps", [record])]
         op = [name for name in ops if not OPS[name].layout_only][-1]
-        yield Text(f"not shown by this input: {', '.join(hidden)} (see: tensorop probe {op})")
+        dtype = DTYPES[next(iter(checks.values()))["tolerance"]["dtype"]]
+        command = f"tensorop probe {op}" + f" --dtype {dtype.short}" * (dtype != FLOAT32)
+        yield Text(f"not shown by this input: {', '.join(hidden)} (see: {command})")
     unexplained = (
         f for f in checks.values() if f.get("mismatches") and f["causes"][0]["id"] == "unknown"
     )
@@ -68,4 +71,8 @@ def _findings(found: Record) -> Iterator[Fact]:
         yield from non_finite_facts(found)
         if found["tolerance"]["source"] == "flags":
             yield "allowed", describe_tolerance(found["tolerance"])
-    yield from (("note", note) for note in found["notes"])
+    if dtype := found["inputs_rounded_to"]:
+        yield (
+            "note",
+            f"this holds for the input rounded to {dtype}, as the kernel seems to have had it",
+        )

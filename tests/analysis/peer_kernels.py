@@ -4,7 +4,9 @@ import numpy as np
 from device_kernels import BF16, F16, F32, F64
 
 TORCH_DTYPES = (F16, BF16, F32, F64)
-ONNX_OPS = ("layernorm", "rmsnorm", "groupnorm", "norm")
+# ONNX Runtime has no bfloat16 kernels on the CPU, and no float64 InstanceNormalization.
+ONNX_DTYPES = dict.fromkeys(("layernorm", "rmsnorm", "norm"), (F16, F32, F64))
+ONNX_DTYPES["groupnorm"] = (F16, F32)
 
 
 def by_torch(problem):
@@ -56,40 +58,51 @@ def by_torch(problem):
 
 
 def by_onnx_runtime(problem):
-    """As `by_torch`. None where ONNX Runtime has no kernel for the dtype."""
-    import onnxruntime
-    from onnx import helper
-
+    """As `by_torch`. None for a norm that it has no kernel for."""
     op, tensors, flags = problem
-    x, names = tensors["x"], ["y"]
-    feeds, element = {"x": x}, helper.np_dtype_to_tensor_dtype(x.dtype)
+    x = tensors["x"]
     if op == "norm":
         if flags["p"] not in (1, 2):
             return None
-        feeds["axes"] = np.array([flags.get("dim", -1)])
-        node = helper.make_node(f"ReduceL{flags['p']}", list(feeds), names)
-    else:
-        last = flags.get("format") == "nhwc"
-        feeds["x"] = np.ascontiguousarray(np.moveaxis(x, -1, 1)) if last else x
-        channels = feeds["x"].shape[1 if op == "groupnorm" else -1]
-        feeds["weight"] = tensors.get("weight", np.ones(channels, x.dtype))
-        if op != "rmsnorm":
-            feeds["bias"] = tensors.get("bias", np.zeros(channels, x.dtype))
-        kind = {"layernorm": "Layer", "rmsnorm": "RMS", "groupnorm": "Group"}[op]
-        names += ["mean", "rstd"] * (op == "layernorm")
-        more = {"num_groups": flags["groups"]} if op == "groupnorm" else {}
-        node = helper.make_node(f"{kind}Normalization", list(feeds), names, epsilon=1e-5, **more)
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
-        for name, each in feeds.items()
+        return onnx_node(f"ReduceL{flags['p']}", [x, np.array([flags.get("dim", -1)])]), []
+    if op == "groupnorm":
+        return {"y": _groups_as_instances(tensors, flags)}, []
+    weight = tensors.get("weight", np.ones(x.shape[-1], x.dtype))
+    if op == "rmsnorm":
+        return onnx_node("RMSNormalization", [x, weight]), []
+    inputs = [x, weight, tensors.get("bias", np.zeros_like(weight))]
+    return onnx_node("LayerNormalization", inputs, ("y", "mean", "rstd")), ["--like=onnx"]
+
+
+def _groups_as_instances(tensors, flags):
+    """As PyTorch exports it. ONNX Runtime has no CPU kernel for GroupNormalization itself."""
+    axis = -1 if flags["format"] == "nhwc" else 1
+    x = np.moveaxis(tensors["x"], axis, 1)
+    ones = np.ones(flags["groups"], x.dtype)
+    instances = np.ascontiguousarray(x).reshape(len(x), len(ones), -1)
+    h = onnx_node("InstanceNormalization", [instances, ones, 0 * ones])["y"].reshape(x.shape)
+    y = np.moveaxis(h, 1, -1) * tensors.get("weight", 1) + tensors.get("bias", 0)
+    return np.moveaxis(y, -1, axis)
+
+
+def onnx_node(kind, arrays, outputs=("y",), **attributes):
+    import onnxruntime
+    from onnx import TensorProto, helper
+
+    feeds = {f"input{number}": array for number, array in enumerate(arrays)}
+    types = {name: helper.np_dtype_to_tensor_dtype(each.dtype) for name, each in feeds.items()}
+    types |= dict.fromkeys(outputs, TensorProto.FLOAT) | {"y": types["input0"]}
+    described = [
+        [helper.make_tensor_value_info(name, types[name], None) for name in names]
+        for names in (feeds, outputs)
     ]
-    outputs = [helper.make_tensor_value_info(n, element if n == "y" else 1, None) for n in names]
-    graph = helper.make_graph([node], op, inputs, outputs)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
+    node = helper.make_node(kind, list(feeds), outputs, **attributes)
+    model = helper.make_model(
+        helper.make_graph([node], kind, *described),
+        opset_imports=[helper.make_opsetid("", 23)],
+        ir_version=10,
+    )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    found = dict(zip(names, session.run(None, feeds), strict=True))
-    if op == "groupnorm" and last:
-        found["y"] = np.moveaxis(found["y"], 1, -1)
-    return found, ["--like=onnx", "--eps=1e-5"] if op == "layernorm" else []
+    return dict(zip(outputs, session.run(None, feeds), strict=True))

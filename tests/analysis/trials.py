@@ -43,6 +43,8 @@ FAULTS = {
 }
 
 VISIBLE = 8
+"""A fault is visible from this `fault_size` up."""
+
 # Those of torch.testing.assert_close, whose atol is 1e-5.
 _RTOL = {F16: 1e-3, BF16: 1.6e-2, F32: 1.3e-6, F64: 1e-7}
 
@@ -55,7 +57,8 @@ class Problem(NamedTuple):
     def __str__(self):
         x = self.tensors["x"].astype(float)
         values = f"mean {x.mean():.3g} spread {x.std():.3g}"
-        return f"{self.op} {self.tensors['x'].dtype} {x.shape} {values} {list(self.tensors)} {self.flags}"
+        given = f"{self.tensors['x'].dtype} {x.shape} {values}"
+        return f"{self.op} {given} {list(self.tensors)} {self.flags}"
 
     def exact(self):
         wide = {name: each.astype(F64) for name, each in self.tensors.items()}
@@ -173,34 +176,63 @@ def faulty_trial(rng, fault, widths=WIDTHS, ops=None):
     kernel = Kernel(pick(rng, ORDERS), pick(rng, FORMS), fault, int(rng.integers(720)))
     outputs = device.run(kernel, op, problem.tensors, problem.flags)
     name = "rstd" if fault == "rstd-is-variance" and op in FORWARD else next(iter(outputs))
-    if fault in ("half-overflow", "half-accumulation") and op != "norm":
-        # Each of the two faults is the other as well, on an input that shows that one.
-        lost = device.run(
-            kernel, op.removesuffix("-backward"), {"x": problem.tensors["x"]}, problem.flags
-        )
-        if (lost["rstd"] > 0).all() == (fault == "half-overflow"):
-            return faulty_trial(rng, fault, widths, ops)
-    elif fault in ("half-overflow", "half-accumulation"):
-        if np.isfinite(outputs["y"].astype(F32)).all() == (fault == "half-overflow"):
-            return faulty_trial(rng, fault, widths, ops)
+    # A sum in float16 both stalls and overflows, so the input decides which fault it is.
+    if fault.startswith("half") and _overflows(kernel, problem) != (fault == "half-overflow"):
+        return faulty_trial(rng, fault, widths, ops)
     return problem, kernel, {name: outputs[name]}
 
 
-def is_visible(problem, name, got):
-    """Some value fails `assert_close`, and errs `VISIBLE` times more than any sound kernel in its line."""
+def _overflows(kernel, problem):
+    forward = problem.op.removesuffix("-backward")
+    found = device.run(kernel, forward, {"x": problem.tensors["x"]}, problem.flags)
+    if forward == "norm":
+        return not np.isfinite(found["y"].astype(F32)).all()
+    return not (found["rstd"] > 0).all()
+
+
+def fault_size(problem, name, got):
+    """Among values that fail `assert_close`, the largest error over the line's largest sound one."""
     want = problem.exact()[name]
     if got.shape != want.shape:
-        return True
+        return np.inf
     with np.errstate(all="ignore"):
-        sound = (
-            device.run(Kernel(add, form), *problem)[name] for add in ORDERS for form in FORMS[1:]
+        kernels = (Kernel(add, form) for add in ORDERS for form in FORMS[1:])
+        sound = [np.abs(device.run(each, *problem)[name].astype(F64) - want) for each in kernels]
+        line = tuple(range(1, want.ndim)) if problem.op in _GROUPED else -1
+        usual = np.max(sound, axis=0).max(line, keepdims=True)
+        error = np.nan_to_num(np.abs(got.astype(F64) - want), nan=np.inf)
+        fails = (error > 1e-5 + _RTOL[got.dtype] * np.abs(want)) & np.isfinite(usual)
+        return float(np.where(fails, error / usual, 0).max())
+
+
+def probe_problems(folder, op, dtype, shape, flags):
+    """Each probe's name, and its inputs."""
+    words = [f"--{name}={value}" for name, value in flags.items()]
+    path = Path(folder) / "probes.npz"
+    record = run_command("probe", op, "--shape", shape, "--dtype", dtype, *words, "-fo", path)
+    with np.load(path) as file:
+        for probe in record["probes"]:
+            arrays = {name: file[f"{probe['name']}/{name}"] for name in probe["inputs"]}
+            tensors = {n: a.view(BF16) if a.dtype.kind == "V" else a for n, a in arrays.items()}
+            yield probe["name"], Problem(op, tensors, flags)
+
+
+def causes_on_probes(folder, probes, kernel):
+    """The first cause of each output that mismatches, as the probes are checked in turn."""
+    for _, problem in probes:
+        for found in check(folder, problem, device.run(kernel, *problem)).values():
+            yield from (cause["id"] for cause in found["causes"][:1])
+
+
+def probe_faults(op, dtype, flags):
+    """The faults that a kernel of this op and dtype can have."""
+    faults = [fault for fault, ops in FAULTS.items() if op in ops]
+    without = {"wrong-dtype"} if dtype not in (F16, BF16) else set()
+    if op == "norm":
+        without |= (
+            {"half-overflow", "half-accumulation"} if np.isinf(flags["p"]) else {"signed-extreme"}
         )
-        usual = np.max([np.abs(each.astype(F64) - want) for each in sound], axis=0)
-        line = (-2, -1) if want.ndim > 1 and want.shape[-1] < 8 else -1
-        allowed = np.maximum(
-            VISIBLE * usual.max(line, keepdims=True), 1e-5 + _RTOL[got.dtype] * np.abs(want)
-        )
-        return bool((~(np.abs(got.astype(F64) - want) <= allowed) & np.isfinite(allowed)).any())
+    return [fault for fault in faults if fault not in without]
 
 
 def _some(rng, values, count):

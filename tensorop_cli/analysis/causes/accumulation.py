@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorop_cli.analysis.case import Origin
-from tensorop_cli.analysis.causes.cause import EVERY_ROW, ROUND_NUMBER, Cause, Guesses
+from tensorop_cli.analysis.causes.cause import Cause, Freedom, Guesses
 from tensorop_cli.analysis.causes.statistics import (
     Estimate,
     Implied,
@@ -44,7 +44,7 @@ class _Likeness(NamedTuple):
         extent = most if least == most else f"{least} to {most}"
         how = f"fall {extent} short" if (self.errors < 0).all() else f"are off by up to {most}"
         evidence = f"the sums of {what} {how}, as sums of {self.terms:,} terms do in {self.dtype}"
-        return Cause(_ID, evidence, _FIX, ROUND_NUMBER if self.exact else EVERY_ROW)
+        return Cause(_ID, evidence, _FIX, Freedom.ROUND_NUMBER if self.exact else Freedom.EVERY_ROW)
 
 
 def typical_accumulation(sample: Sample, origin: Origin) -> Guesses:
@@ -105,10 +105,13 @@ def accumulated_gradients(sample: Sample) -> Guesses:
             for lanes in _lanes(sample.measures.width):
                 way = "one accumulator" if lanes == 1 else f"{lanes:,} accumulators"
                 evidence = f"the values fit sums over each row kept in {dtype}, in {way}"
-                yield Cause(_ID, evidence, _FIX, ROUND_NUMBER), simulate(sample, dtype, lanes)
+                yield (
+                    Cause(_ID, evidence, _FIX, Freedom.ROUND_NUMBER),
+                    simulate(sample, dtype, lanes),
+                )
 
 
-def accumulated_norm(sample: Sample, origin: Origin) -> Guesses:
+def accumulated_norm(sample: Sample) -> Guesses:
     model = sample.model
     assert isinstance(model, PNorm)
     total = sample.got**model.p
@@ -121,7 +124,8 @@ def accumulated_norm(sample: Sample, origin: Origin) -> Guesses:
 
 def _like_half_sums(terms: HostArray, observed: Estimate, dtype: DType) -> _Likeness | None:
     total, size, v = row_sum(terms), row_sum(np.abs(terms)), PRECISIONS[dtype].roundoff
-    usable = (np.isfinite(size) & (size > 0) & ~np.isinf(observed.noise)).ravel()
+    usable = (np.isfinite(size) & (size > 0)).ravel()
+    usable &= ~(np.isinf(observed.noise) & np.isfinite(observed.value)).ravel()
     if not usable.any() or not np.isfinite(observed.value[usable]).all():
         return None
     terms, total, size = terms[usable], total[usable], size[usable]
@@ -133,11 +137,13 @@ def _like_half_sums(terms: HostArray, observed: Estimate, dtype: DType) -> _Like
     for lanes in _lanes(terms.shape[1]):
         simulated = (half_sum(terms, dtype, lanes) - total) / size
         gap, typical = np.abs(errors - simulated), np.median(np.abs(simulated))
-        if (gap <= last_roundings).all() and np.median(gap) < np.median(np.abs(errors)) / 3:
-            return _Likeness(errors / running, terms.shape[1], dtype, len(terms) > 2)
         scatter = 1.5 * np.median(np.abs(simulated - np.median(simulated)))
         if len(terms) < 8:
             scatter = v * running * min(terms.shape[1] / lanes, 256) ** 0.5 / 4
+        # Each row's error is the simulated one, far more closely than chance would have it.
+        chance = np.median(np.abs(errors - (np.median(errors) if len(terms) > 2 else 0))) / 8
+        if (gap <= last_roundings).all() and np.median(gap) < chance:
+            return _Likeness(errors / running, terms.shape[1], dtype, len(terms) > 2)
         if (
             np.mean(gap <= np.abs(simulated) / 2 + 5 * scatter + last_roundings) >= 0.85
             and (np.abs(errors) <= 3 * np.abs(simulated).max() + 5 * scatter + last_roundings).all()

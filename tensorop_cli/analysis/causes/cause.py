@@ -1,6 +1,7 @@
 """What a cause says, and the ways in which one is put forward."""
 
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +15,26 @@ from tensorop_cli.analysis.wording import format_index
 UNKNOWN = "unknown"
 LOOK_CLOSER = "no known cause fits: start from where the errors sit"
 
-# A guess that was fitted to the data must beat one that was not by this factor.
-FIXED = 1.0
-ROUND_NUMBER = 1.02
-ONE_NUMBER = 1.12
-ODD_NUMBER = 1.25
-EVERY_ROW = 1.4
+
+class Freedom(float, Enum):
+    """How far a guess was fitted to the data, as the factor by which it must beat a fixed one."""
+
+    NONE = 1.0
+    ROUND_NUMBER = 1.02
+    ONE_NUMBER = 1.12
+    RANGE_OF_ONE_PASS = 1.17
+    RANGE_OF_OVERFLOW = 1.2
+    ANY_NUMBER = 1.25
+    """Where only round numbers are usual."""
+    ONE_NUMBER_FOR_ONE_ROW = 1.35
+    EVERY_ROW = 1.4
 
 
 class Cause(NamedTuple):
     id: str
     evidence: str
     fix: str = LOOK_CLOSER
-    price: float = FIXED
+    freedom: Freedom = Freedom.NONE
     figures: Mapping[str, float] = {}
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tensorop_cli.analysis.case import Origin
-from tensorop_cli.analysis.causes.cause import ODD_NUMBER, ROUND_NUMBER, Cause, Guesses
+from tensorop_cli.analysis.causes.cause import Cause, Freedom, Guesses
 from tensorop_cli.analysis.causes.statistics import Implied, expect_statistics, model_of
 from tensorop_cli.analysis.sample import Sample
 
@@ -16,6 +16,7 @@ _DEFAULTS = {
     1e-12: "BERT's",
 }
 _USUAL = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-12, 0.0)
+_LARGEST_LIKELY = 1e-2
 _STANDARD_ERRORS = 3
 
 
@@ -50,28 +51,34 @@ def eps_value(sample: Sample, implied: Implied) -> Guesses:
         (eps for eps in _USUAL if abs(eps - estimate) <= reach), key=lambda e: abs(e - estimate)
     )
     short = float(f"{estimate:.0e}")
-    if not near and abs(short - estimate) <= reach < estimate / 50 and short <= 0.01:
+    if not near and abs(short - estimate) <= reach < estimate / 50 and short <= _LARGEST_LIKELY:
         near = [short]
     if len(near) > 1 and estimate <= 1.5 * uncertainty:
         evidence = (
             f"the values fit an eps below {estimate + uncertainty:.0e}, or none, not {model.eps:g}"
         )
         cause = Cause(
-            "eps-value", evidence, f"set the kernel's eps to {model.eps:g}", ROUND_NUMBER, figures
+            "eps-value",
+            evidence,
+            f"set the kernel's eps to {model.eps:g}",
+            Freedom.ROUND_NUMBER,
+            figures,
         )
         yield cause, expect_statistics(sample, None, None, model._replace(eps=near[0]))
         return
     digits = min(6, max(1, math.ceil(math.log10(max(estimate / uncertainty, 1)))))
     stated = f"{estimate:.{digits}e} +/- {uncertainty:.0e}"
-    for eps, price in [*((eps, ROUND_NUMBER) for eps in near[:1]), (estimate, ODD_NUMBER)]:
-        yield from _using(sample, eps, stated, price, figures)
+    if near:
+        yield from _using(sample, near[0], stated, Freedom.ROUND_NUMBER, figures)
+    freedom = Freedom.ANY_NUMBER if estimate <= _LARGEST_LIKELY else Freedom.EVERY_ROW
+    yield from _using(sample, estimate, stated, freedom, figures)
 
 
 def _using(
     sample: Sample,
     eps: float,
     stated: str | None = None,
-    price: float = ROUND_NUMBER,
+    freedom: Freedom = Freedom.ROUND_NUMBER,
     figures: dict[str, float] | None = None,
 ) -> Guesses:
     model = model_of(sample)
@@ -80,7 +87,7 @@ def _using(
         "eps-value",
         f"the values fit eps = {stated or f'{eps:g}'}, not {model.eps:g}{known}",
         f"set the kernel's eps to {model.eps:g}, or pass --eps {eps:.4g} if that is meant",
-        price,
+        freedom,
         figures or {"estimate": eps},
     )
     yield cause, expect_statistics(sample, None, None, model._replace(eps=eps))

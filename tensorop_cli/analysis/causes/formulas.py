@@ -5,14 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorop_cli.analysis.case import Origin
-from tensorop_cli.analysis.causes.cause import (
-    FIXED,
-    ODD_NUMBER,
-    ROUND_NUMBER,
-    UNKNOWN,
-    Cause,
-    Guesses,
-)
+from tensorop_cli.analysis.causes.cause import UNKNOWN, Cause, Freedom, Guesses
 from tensorop_cli.analysis.causes.statistics import (
     Implied,
     expect_statistics,
@@ -91,7 +84,7 @@ def padding_counted(sample: Sample, origin: Origin) -> Guesses:
     runs = np.cumprod([rows.domain[axis] for axis in reversed(rows.reduced)]).tolist()
     widths = {n // run * -(-run // block) * block for run in runs for block in _BLOCK_SIZES}
     for width in sorted(width for width in widths if n < width <= max(16 * n, 1024)):
-        yield from _padded(sample, width, FIXED)
+        yield from _padded(sample, width, Freedom.NONE)
 
 
 def padding_estimated(sample: Sample, implied: Implied) -> Guesses:
@@ -102,17 +95,19 @@ def padding_estimated(sample: Sample, implied: Implied) -> Guesses:
     if implied.variance:
         ratios.append(np.median(m.variance / implied.variance.value))
     for width in {round(m.width * ratio) for ratio in ratios if 1 < ratio < 1024} - {m.width}:
-        yield from _padded(sample, width, ROUND_NUMBER if width % 64 == 0 else ODD_NUMBER)
+        yield from _padded(
+            sample, width, Freedom.ROUND_NUMBER if width % 64 == 0 else Freedom.EVERY_ROW
+        )
 
 
-def _padded(sample: Sample, width: int, price: float) -> Guesses:
+def _padded(sample: Sample, width: int, freedom: Freedom) -> Guesses:
     m, n = sample.measures, sample.measures.width
     zeros, mean = width - n, m.mean * n / width
     own_squares = n * (m.variance + (m.mean - mean) ** 2)
 
     def found(how: str, fix: str) -> Cause:
         evidence = f"the statistics fit rows of {n:,} padded to {width:,} with zeros{how}"
-        return Cause("padding-counted", evidence, fix, price, {"padded_width": width})
+        return Cause("padding-counted", evidence, fix, freedom, {"padded_width": width})
 
     divide, mask = f"divide by {n:,}", "mask the padding after subtracting the mean"
     if not model_of(sample).centred:
@@ -160,7 +155,10 @@ def affine_step(sample: Sample, origin: Origin) -> Guesses:
             "the values fit a weight of 1 and a bias of 0",
             "apply the weight and the bias",
         )
-        yield Cause("weight-ignored", evidence, fix, ROUND_NUMBER), without("weight", "bias")
+        yield (
+            Cause("weight-ignored", evidence, fix, Freedom.ROUND_NUMBER),
+            without("weight", "bias"),
+        )
         early = arrays | {"bias": arrays["bias"] * arrays["weight"]}
         cause = Cause(UNKNOWN, "the bias was added before the weight", "multiply, then add")
         yield cause, expect_with(sample, arrays=early)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tensorop_cli.analysis.case import Origin
-from tensorop_cli.analysis.causes.cause import ONE_NUMBER, UNKNOWN, Cause, Guesses
+from tensorop_cli.analysis.causes.cause import UNKNOWN, Cause, Freedom, Guesses
 from tensorop_cli.analysis.causes.formulas import whole_blocks
 from tensorop_cli.analysis.model import Expected
 from tensorop_cli.analysis.p_norm import PNorm
@@ -31,11 +31,14 @@ def signed_extreme(sample: Sample, origin: Origin) -> Guesses:
     yield cause, _near(sample, m.high if p > 0 else m.low)
 
 
-def other_norms(sample: Sample, origin: Origin) -> Guesses:
+def other_norms(sample: Sample) -> Guesses:
     model, m, n = _model(sample), sample.measures, sample.measures.width
     if model.sums_powers:
         cause = Cause(
-            UNKNOWN, "the values are the sums of powers, with no root", "take the root", ONE_NUMBER
+            UNKNOWN,
+            "the values are the sums of powers, with no root",
+            "take the root",
+            Freedom.ONE_NUMBER,
         )
         value = m.norm**model.p
         yield cause, Expected(value, value * (m.error / m.norm) * max(1, abs(model.p)))

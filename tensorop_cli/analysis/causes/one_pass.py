@@ -3,14 +3,7 @@
 import numpy as np
 
 from tensorop_cli.analysis.case import Origin
-from tensorop_cli.analysis.causes.cause import (
-    EVERY_ROW,
-    ONE_NUMBER,
-    Cause,
-    Guesses,
-    row_name,
-    worst_row,
-)
+from tensorop_cli.analysis.causes.cause import Cause, Freedom, Guesses, row_name, worst_row
 from tensorop_cli.analysis.causes.statistics import Implied, expect_statistics, model_of
 from tensorop_cli.analysis.precision import HALVES, PRECISIONS
 from tensorop_cli.analysis.sample import Sample
@@ -19,6 +12,7 @@ from tensorop_cli.analysis.wording import format_share
 from tensorop_cli.core.dtypes import FLOAT32, DType
 from tensorop_cli.store.tensor import HostArray
 
+_CANCELS_IN_HALF = 4
 _FIX = "subtract the mean before squaring, or use Welford's method"
 
 
@@ -39,10 +33,10 @@ def one_pass_variance(sample: Sample, origin: Origin, implied: Implied) -> Guess
     variance, noise = implied.variance
     second_moment, arithmetic = m.variance + m.mean**2, model.arithmetic
     in_sums = _error_of_sums(sample)
-    halves = (
-        [arithmetic.dtype] if arithmetic.half else HALVES if arithmetic.dtype == FLOAT32 else []
-    )
-    for dtype in (arithmetic.accumulator, *halves):
+    dtypes = dict.fromkeys((arithmetic.accumulator, arithmetic.dtype), Freedom.RANGE_OF_ONE_PASS)
+    if arithmetic.dtype == FLOAT32 and np.median(m.condition) > _CANCELS_IN_HALF:
+        dtypes |= dict.fromkeys(HALVES, Freedom.EVERY_ROW)
+    for dtype, freedom in dtypes.items():
         roundoff = PRECISIONS[dtype].roundoff
         reach = (6 * roundoff + 3 * in_sums) * second_moment
         # One row that is wrong, among others as ill-conditioned that are not, is something else.
@@ -60,9 +54,8 @@ def one_pass_variance(sample: Sample, origin: Origin, implied: Implied) -> Guess
         if implied.mean:
             shift = (2 * roundoff + in_sums) * np.sqrt(second_moment)
             mean = np.clip(implied.mean.value, m.mean - shift, m.mean + shift)
-        price = ONE_NUMBER if dtype in (arithmetic.accumulator, arithmetic.dtype) else EVERY_ROW
         cause = Cause(
-            "one-pass-variance", _evidence(sample, origin, variance, dtype), _FIX, price * 1.05
+            "one-pass-variance", _evidence(sample, origin, variance, dtype), _FIX, freedom
         )
         yield cause, expect_statistics(sample, mean, np.where(negative, np.nan, plausible))
 

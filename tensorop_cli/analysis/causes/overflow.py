@@ -1,12 +1,11 @@
 """`half-overflow`: a square or a sum passed 65504, the largest float16."""
 
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorop_cli.analysis.case import Origin
-from tensorop_cli.analysis.causes.cause import ROUND_NUMBER, Cause, Guesses, row_name
+from tensorop_cli.analysis.causes.cause import Cause, Freedom, Guesses, row_name
 from tensorop_cli.analysis.causes.statistics import Implied, expect_statistics, model_of
 from tensorop_cli.analysis.model import Expected
 from tensorop_cli.analysis.normalisation import Normalisation
@@ -21,42 +20,50 @@ from tensorop_cli.core.text import plural
 from tensorop_cli.store.tensor import HostArray
 
 _LARGEST, _ROUNDOFF = PRECISIONS[FLOAT16].largest, PRECISIONS[FLOAT16].roundoff
+_HELD = "the values fit {} held at 65504, the largest float16"
 
 
 class _Quantity(NamedTuple):
-    """What may have overflowed in each row. With a `centre`, it is one element's power."""
+    """What may have overflowed in each row: a sum or, with a `centre`, one element's power."""
 
     size: HostArray
     name: str
     centre: HostArray | float | None = None
 
+    def cause(self, sample: Sample, origin: Origin, lost: HostArray, outcome: str) -> Cause:
+        row, more = int(np.where(lost, self.size, 0).argmax()), int(lost.sum()) - 1
+        outcome = f"{row_name(sample, origin, row)} {outcome}"
+        if more:
+            in_full = len(lost) == sample.subject.rows.count
+            outcome += f", like {'' if in_full else 'at least '}{plural(more, 'other')}"
+        fix = "sum in float32"
+        why = f"its {self.name} sum to {self.size[row, 0]:.3g}, and float16 ends at 65504"
+        if self.centre is not None:
+            fix = (
+                f"convert to float32 before {'squaring' if self.name == 'square' else 'the power'}"
+            )
+            why = f"its largest {self.name}, {self.size[row, 0]:.3g}, exceeds float16"
+        if self.centre is not None and sample.has_whole_rows:
+            column = int(np.abs(sample.x - self.centre)[row].argmax())
+            index = format_index(index_of(int(sample.positions[row, column]), origin.x_shape))
+            why = f"x{index} = {sample.x[row, column]:.4g}, whose {self.name} exceeds float16"
+        return Cause("half-overflow", f"{outcome}; {why}", fix)
+
 
 def typical_overflow(sample: Sample, origin: Origin) -> Guesses:
-    """Rows are lost if their squares, or even one of them, pass float16."""
-    model, m = model_of(sample), sample.measures
-    for quantity in _of_normalisation(sample):
+    """An infinite variance, or one that saturates, and no other error."""
+    m = sample.measures
+    for quantity in _of_a_normalisation(sample):
         if (lost := quantity.size > _LARGEST).any():
-            row = int(np.where(lost, quantity.size, 0).argmax())
-            cause = _cause(
-                sample,
-                origin,
-                quantity,
-                row,
-                f"{row_name(sample, origin, row)} is lost",
-                ROUND_NUMBER,
-            )
+            cause = quantity.cause(sample, origin, lost, "has an rstd of 0")
             expected = expect_statistics(sample, None, np.where(lost, np.inf, m.variance))
-            yield cause._replace(price=1.1), expected
+            yield cause._replace(freedom=Freedom.ONE_NUMBER), expected
     if (m.width * m.variance > _LARGEST).any():
-        fix, loose = "square and sum in float32", _in_float16(model)
-        evidence = "the values fit {} held at 65504, the largest float16"
         squares = np.minimum((sample.x - m.mean) ** 2, _LARGEST).mean(axis=1, keepdims=True)
-        for what, variance in (
-            ("a sum of squares", np.minimum(m.variance, _LARGEST / m.width)),
-            ("squares", squares),
-        ):
-            cause = Cause("half-overflow", evidence.format(what), fix)
-            yield cause, expect_statistics(sample, None, variance, loose)
+        held = {"a sum of squares": np.minimum(m.variance, _LARGEST / m.width), "squares": squares}
+        for what, variance in held.items():
+            cause = Cause("half-overflow", _HELD.format(what), "square and sum in float32")
+            yield cause, expect_statistics(sample, None, variance, _in_float16(sample))
 
 
 def half_overflow(sample: Sample, origin: Origin, implied: Implied) -> Guesses:
@@ -65,9 +72,11 @@ def half_overflow(sample: Sample, origin: Origin, implied: Implied) -> Guesses:
         return
     emptied = expect_statistics(sample, None, np.full_like(m.variance, np.inf))
     blank = (sample.excess(emptied) <= FIT) & (model.output != "mean")
-    lost = (blank | ~np.isfinite(got)).all(axis=1, keepdims=True)
-    lost &= sample.bad.any(axis=1, keepdims=True)
-    if not lost.any():
+    wrong = sample.bad.any(axis=1, keepdims=True)
+    lost = wrong & (blank | ~np.isfinite(got)).all(axis=1, keepdims=True)
+    blank_is = "equals the bias" if "bias" in sample.arrays and model.output == "y" else "is 0"
+    cause = _explanation(sample, origin, lost, _of_a_normalisation(sample), blank_is)
+    if cause is None:
         return
     # The rows that did not overflow still went through float16.
     reach, mean, variance = _stall(m.width), None, None
@@ -77,105 +86,64 @@ def half_overflow(sample: Sample, origin: Origin, implied: Implied) -> Guesses:
     if implied.variance:
         most = (m.variance + m.mean**2 * reach) * (1 + reach)
         variance = np.clip(implied.variance.value, m.variance * (1 - reach), most)
-    others = expect_statistics(sample, mean, variance, _in_float16(model))
-    blank_is = "equals the bias" if "bias" in sample.arrays and model.output == "y" else "is 0"
-    for cause in _explanations(sample, origin, lost, _of_normalisation(sample), blank_is):
-        wrong = sample.bad.any(axis=1, keepdims=True) & ~lost
-        if wrong.any() and implied.variance:
-            off = format_share(
-                float(np.nanmax(np.abs(implied.variance.value / m.variance - 1)[wrong]))
-            )
-            rest = f"; in other rows float16 leaves the variance off by up to {off}"
-            cause = cause._replace(evidence=cause.evidence + rest)
-        yield cause, others._replace(value=np.where(lost, got, others.value))
+        if (others := wrong & ~lost).any():
+            off = format_share(float(np.abs(variance / m.variance - 1)[others].max()))
+            evidence = f"{cause.evidence}; other rows' variances are off by up to {off}"
+            cause = cause._replace(evidence=evidence, freedom=Freedom.RANGE_OF_OVERFLOW)
+    expected = expect_statistics(sample, mean, variance, _in_float16(sample))
+    yield cause, expected._replace(value=np.where(lost, got, expected.value))
 
 
-def overflowing_norm(sample: Sample, origin: Origin) -> Guesses:
-    assert isinstance(sample.model, PNorm)
-    p, m, got = sample.model.p, sample.measures, sample.got
+def typical_norm_overflow(sample: Sample, origin: Origin) -> Guesses:
+    p, m = _power(sample), sample.measures
+    value = np.where(m.norm**p > _LARGEST, np.inf if p > 0 else 0, m.norm)
+    yield Cause("half-overflow", ""), sample.right._replace(value=value)
+
+
+def norm_overflow(sample: Sample, origin: Origin) -> Guesses:
+    p, m, got = _power(sample), sample.measures, sample.got
+    total = _Quantity(m.norm**p, {1: "magnitudes", 2: "squares"}.get(p, "powers"))
+    peak = _Quantity(np.maximum(m.high, -m.low) ** p, "square" if p == 2 else "power", 0.0)
     lost = sample.bad & (~np.isfinite(got) if p > 0 else got == 0)
-    power = "square" if p == 2 else f"power {p:g}"
-    quantities = [
-        _Quantity(m.norm**p, "magnitudes" if p == 1 else "squares" if p == 2 else "powers")
-    ]
-    if p > 1:
-        quantities.insert(0, _Quantity(np.maximum(m.high, -m.low) ** p, power, 0.0))
-    bound = (
-        m.error + m.norm * np.abs(np.expm1(np.log1p(-_stall(m.width)) / p)) + 4 * _ROUNDOFF * m.norm
-    )
-    for cause in _explanations(sample, origin, lost, quantities, "is 0") if lost.any() else ():
-        yield cause, Expected(np.where(lost, got, m.norm), bound)
-    if (held := quantities[-1].size > _LARGEST).any():
-        evidence = "the values fit a sum held at 65504, the largest float16"
-        value = np.where(held, _LARGEST ** (1 / p), m.norm)
-        yield (
-            Cause("half-overflow", evidence, "sum in float32"),
-            Expected(value, value * 4 * _ROUNDOFF),
-        )
+    if cause := _explanation(sample, origin, lost, [peak, total] if p > 1 else [total], "is 0"):
+        relative = np.abs(np.expm1(np.log1p(-_stall(m.width)) / p)) + 4 * _ROUNDOFF
+        yield cause, Expected(np.where(lost, got, m.norm), m.error + relative * m.norm)
+    if (held := total.size > _LARGEST).any():
+        value = np.where(held, np.power(_LARGEST, 1 / p), m.norm)
+        cause = Cause("half-overflow", _HELD.format("a sum"), "sum in float32")
+        yield cause, Expected(value, value * 4 * _ROUNDOFF)
 
 
-def _of_normalisation(sample: Sample) -> Iterator[_Quantity]:
+def _of_a_normalisation(sample: Sample) -> list[_Quantity]:
     m = sample.measures
     total = _Quantity(np.abs(m.mean) * m.width, "values")
-    if model_of(sample).output != "mean":
-        yield _Quantity(np.maximum(m.high - m.mean, m.mean - m.low) ** 2, "square", m.mean)
-        yield _Quantity(np.maximum(m.high, -m.low) ** 2, "square", 0.0)
-        yield _Quantity(m.width * m.variance, "squares")
-        yield _Quantity(m.width * (m.variance + m.mean**2), "squares")
-    yield total
+    if model_of(sample).output == "mean":
+        return [total]
+    return [
+        _Quantity(np.maximum(m.high - m.mean, m.mean - m.low) ** 2, "square", m.mean),
+        _Quantity(np.maximum(m.high, -m.low) ** 2, "square", 0.0),
+        _Quantity(m.width * m.variance, "squares"),
+        _Quantity(m.width * (m.variance + m.mean**2), "squares"),
+        total,
+    ]
 
 
-def _explanations(
-    sample: Sample, origin: Origin, lost: HostArray, quantities: Iterable[_Quantity], blank_is: str
-) -> Iterator[Cause]:
+def _explanation(
+    sample: Sample, origin: Origin, lost: HostArray, quantities: list[_Quantity], blank_is: str
+) -> Cause | None:
     """The first quantity that passes float16 in the rows that are lost, and only in those."""
     kept = ~lost & np.isfinite(sample.right.value).all(axis=1, keepdims=True)
-    for quantity in quantities:
+    for quantity in quantities if lost.any() else ():
         # A sum in float16 falls short of the true one, and so overflows later.
         is_sum = quantity.centre is None
         early, late = (0.9, 1 / (1 - _stall(sample.measures.width))) if is_sum else (0.98, 1.02)
         size = quantity.size / _LARGEST
         if (size[lost] > early).all() and not (size[kept] > late).any():
-            row = int(np.where(lost, size, 0).argmax())
-            values = sample.got[row]
-            outcome = (
-                "is NaN"
-                if np.isnan(values).any()
-                else "is infinite"
-                if np.isinf(values).any()
-                else blank_is
-            )
-            more = int(lost.sum()) - 1
-            likewise = f", like at least {plural(more, 'other')}" * (more > 0)
-            yield _cause(
-                sample,
-                origin,
-                quantity,
-                row,
-                f"{row_name(sample, origin, row)} {outcome}{likewise}",
-                1.0,
-            )
-            return
-
-
-def _cause(
-    sample: Sample, origin: Origin, quantity: _Quantity, row: int, outcome: str, price: float
-) -> Cause:
-    if quantity.centre is None or not sample.has_whole_rows:
-        what = (
-            f"its {quantity.name} sum to"
-            if quantity.centre is None
-            else f"its largest {quantity.name} is"
-        )
-        evidence = f"{outcome}; {what} {quantity.size[row, 0]:.3g}, and float16 ends at 65504"
-        return Cause("half-overflow", evidence, "square and sum in float32", price)
-    column = int(np.abs(sample.x - quantity.centre)[row].argmax())
-    index = format_index(index_of(int(sample.positions[row, column]), origin.x_shape))
-    evidence = (
-        f"{outcome}; x{index} = {sample.x[row, column]:.4g}, whose {quantity.name} exceeds float16"
-    )
-    verb = "squaring" if quantity.name == "square" else "raising to the power"
-    return Cause("half-overflow", evidence, f"convert to float32 before {verb}", price)
+            values = sample.got[np.where(lost, size, 0).argmax()]
+            not_finite = "is NaN" if np.isnan(values).any() else "is infinite"
+            outcome = blank_is if np.isfinite(values).all() else not_finite
+            return quantity.cause(sample, origin, lost, outcome)
+    return None
 
 
 def _stall(width: int) -> float:
@@ -183,13 +151,13 @@ def _stall(width: int) -> float:
     return min(0.9, (4 + width / 2) * _ROUNDOFF)
 
 
-def _in_float16(model: Normalisation) -> Normalisation:
+def _in_float16(sample: Sample) -> Normalisation:
+    model = model_of(sample)
     return model._replace(
         arithmetic=Arithmetic(coarser(model.arithmetic.dtype, FLOAT16) or FLOAT16)
     )
 
 
-def norm_would_overflow(sample: Sample) -> bool:
+def _power(sample: Sample) -> float:
     assert isinstance(sample.model, PNorm)
-    m = sample.measures
-    return bool((np.isfinite(sample.right.value) & (m.norm**sample.model.p > _LARGEST)).any())
+    return sample.model.p

@@ -1,8 +1,8 @@
-"""Errors of a simple form that no listed cause has. They compete, so that none is accused of one."""
+"""Simple errors that no listed cause gives. They compete, so that no cause is bent to fit one."""
 
 import numpy as np
 
-from tensorop_cli.analysis.causes.cause import ODD_NUMBER, ONE_NUMBER, UNKNOWN, Cause, Guesses
+from tensorop_cli.analysis.causes.cause import UNKNOWN, Cause, Freedom, Guesses
 from tensorop_cli.analysis.model import Expected
 from tensorop_cli.analysis.precision import PRECISIONS
 from tensorop_cli.analysis.sample import Sample
@@ -18,7 +18,7 @@ def plain_errors(sample: Sample) -> Guesses:
     if usable.sum() < _LEAST_VALUES:
         return
     # With a row or two, any fault in the statistics is a factor or an offset.
-    price = ONE_NUMBER if len(want) >= _LEAST_VALUES else ODD_NUMBER - 0.05
+    freedom = Freedom.ONE_NUMBER if len(want) >= _LEAST_VALUES else Freedom.ONE_NUMBER_FOR_ONE_ROW
 
     rounding = 2 * PRECISIONS[sample.subject.dtype or FLOAT64].roundoff
 
@@ -34,7 +34,9 @@ def plain_errors(sample: Sample) -> Guesses:
         digits = (
             3 + max(0, -int(np.log10(abs(excess)))) if np.isfinite(np.log10(abs(excess))) else 3
         )
-        cause = Cause(UNKNOWN, f"{start} {1 + excess:.{digits}g} times the right one", price=price)
+        cause = Cause(
+            UNKNOWN, f"{start} {1 + excess:.{digits}g} times the right one", freedom=freedom
+        )
         yield (
             cause,
             Expected(
@@ -42,5 +44,5 @@ def plain_errors(sample: Sample) -> Guesses:
             ),
         )
     offset = multiple_of(np.ones_like(want))
-    cause = Cause(UNKNOWN, f"every value is off by {offset:+.3g}", price=price)
+    cause = Cause(UNKNOWN, f"every value is off by {offset:+.3g}", freedom=freedom)
     yield cause, Expected(want + offset, bound + rounding * abs(offset))

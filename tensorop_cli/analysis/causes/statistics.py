@@ -72,8 +72,12 @@ def implied_statistics(sample: Sample) -> Implied:
         rstd, noise = got, np.full(got.shape, rounding)
     elif model.output == "dx":
         terms = [sample.arrays["dy"] * weight - m.g_mean, h] + [np.ones_like(h)] * model.centred
-        rstd, noise = _fit(got, np.abs(got), terms, rounding)[0]
+        (rstd, noise), along_h, *constant = _fit(got, np.abs(got), terms, rounding)
         noise = noise / np.abs(rstd)
+        if constant:
+            moved, doubt = (each / along_h.value / m.rstd for each in constant[0])
+            moved = np.where(np.abs(moved) > 3 * np.abs(doubt), moved, 0)
+            mean = Estimate(m.mean - moved, np.abs(doubt))
     else:
         scaled = got - sample.arrays.get("bias", 0.0)
         terms = [h * weight] + [np.broadcast_to(weight, h.shape)] * model.centred

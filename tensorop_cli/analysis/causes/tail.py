@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorop_cli.analysis.case import Case
-from tensorop_cli.analysis.causes.cause import EVERY_ROW, ONE_NUMBER, Cause
+from tensorop_cli.analysis.causes.cause import Cause, Freedom
 from tensorop_cli.analysis.tally import Tally
 
 _LEAST_TO_CALL_UNRELATED = 16
@@ -15,14 +15,14 @@ def tail_unwritten(case: Case) -> Cause | None:
     if not tally or not tail or case.got.layout.dtype.kind == "complex":
         return None
     everything = tail.length == tail.size
-    holds, price = _contents(case, tally), ONE_NUMBER
+    holds, freedom = _contents(case, tally), Freedom.ONE_NUMBER
     if holds is None and tail.length <= tail.size / 2 and _is_unrelated(tally):
-        holds, price = "values unrelated to the right ones", EVERY_ROW
+        holds, freedom = "values unrelated to the right ones", Freedom.EVERY_ROW
     if holds is None or (everything and tally.mismatches < 2):
         return None
     if everything:
         fix = "see that the kernel ran, and that this is the buffer it wrote"
-        return Cause("tail-unwritten", f"the whole output holds {holds}", fix, price)
+        return Cause("tail-unwritten", f"the whole output holds {holds}", fix, freedom)
     evidence = f"{tally.places.name_tail(tail)} {'holds' if tail.length == 1 else 'hold'} {holds}"
     fix = "handle what is left after the last whole block"
     if tail.axes and len(tail.axes) == 1:
@@ -30,7 +30,7 @@ def tail_unwritten(case: Case) -> Cause | None:
         block = written & -written
         if tail.length < block:
             evidence += f"; the {written:,} before are right, and a multiple of {block:,}"
-    return Cause("tail-unwritten", evidence, fix, price)
+    return Cause("tail-unwritten", evidence, fix, freedom)
 
 
 def _contents(case: Case, tally: Tally) -> str | None:

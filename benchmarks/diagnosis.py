@@ -1,0 +1,153 @@
+"""How often `--check` is right: on sound kernels, on faulty ones, on corruption and on probes.
+
+    python benchmarks/diagnosis.py [sound] [faults] [corruption] [probes] [--trials N] [--seed N]
+
+The kernels and inputs are those of tests/analysis. It needs the `test` and `peers` extras.
+Every wrong verdict is printed to standard error.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections import Counter
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "analysis"))
+
+import device_kernels as device
+import peer_kernels as peers
+import trials
+from trials import BACKWARD, FORWARD, pick
+
+OPS = (*FORWARD, *BACKWARD, "norm")
+
+
+def sound(folder, count, seed):
+    def simulated(problem):
+        kernel = device.Kernel(pick(rng, device.ORDERS), pick(rng, device.FORMS))
+        return device.run(kernel, *problem), []
+
+    every = dict.fromkeys(OPS, peers.TORCH_DTYPES)
+    row("Kernels", "Runs", "Outputs", "False alarms", "Largest share of the bound")
+    row(*["---"] * 5)
+    for title, kernel, dtypes in (
+        ("PyTorch", peers.by_torch, every),
+        ("ONNX Runtime", peers.by_onnx_runtime, peers.ONNX_DTYPES),
+        ("Simulated", simulated, every),
+    ):
+        rng, runs, shares = np.random.default_rng(seed), 0, []
+        for _ in range(10 * count):
+            op = pick(rng, list(dtypes))
+            make = trials.real_problem if rng.random() < 0.1 else trials.any_problem
+            problem = make(rng, op, pick(rng, dtypes[op]))
+            if not (result := kernel(problem)):
+                continue
+            runs += 1
+            for name, found in trials.check(folder, problem, result[0], *result[1]).items():
+                shares.append(found["worst"]["error"] if found["worst"] else 0)
+                if not found["match"]:
+                    complain(f"false alarm on {title}'s {name}", problem)
+        row(title, runs, len(shares), sum(each > 1 for each in shares), f"{max(shares):.0%}")
+
+
+def faults(folder, count, seed):
+    columns = ("Visible", "of them missed", "Flagged", "True cause first", "In a tie")
+    row("Fault", *columns)
+    row(*["---"] * 6)
+    total, largest_missed = Counter(), 0.0
+    for number, fault in enumerate(trials.FAULTS):
+        rng, seen = np.random.default_rng([seed, number]), Counter()
+        for _ in range(count):
+            problem, kernel, outputs = trials.faulty_trial(rng, fault)
+            ((name, got),) = outputs.items()
+            size = trials.fault_size(problem, name, got)
+            causes = [each["id"] for each in trials.check(folder, problem, outputs)[name]["causes"]]
+            visible, first = size > trials.VISIBLE, causes[:1] == [fault]
+            marks = (
+                visible,
+                visible and not causes,
+                bool(causes),
+                first,
+                first and len(causes) > 1,
+            )
+            seen.update(dict(zip(columns, marks, strict=True)))
+            largest_missed = max(largest_missed, 0 if causes else size)
+            if not first and (causes or visible):
+                complain(f"{fault} called {causes or 'a match'}", problem, kernel)
+        row(f"`{fault}`", *(int(seen[column]) for column in columns))
+        total.update(seen)
+    row("All", *(int(total[column]) for column in columns))
+    print(
+        f"\nTrue cause first: {total['True cause first'] / total['Flagged']:.1%} of those flagged."
+    )
+    print(f"The largest fault that passed: {largest_missed:.1f} times a sound kernel's error.")
+
+
+def corruption(folder, count, seed):
+    flagged = unknown = 0
+    for number, kind in enumerate(trials.CORRUPTIONS):
+        rng = np.random.default_rng([seed, number])
+        for _ in range(count // 2):
+            problem, outputs = trials.corrupted_trial(rng, kind)
+            (found,) = trials.check(folder, problem, outputs).values()
+            for cause in found["causes"][:1]:
+                flagged += 1
+                unknown += cause["id"] == "unknown"
+                if cause["id"] != "unknown":
+                    complain(f"{kind} called {cause['id']}", problem)
+    print(f"Corruption of {len(trials.CORRUPTIONS)} kinds: {unknown} of {flagged} called unknown.")
+
+
+def probes(folder, count, seed):
+    rng, seen = np.random.default_rng(seed), Counter()
+    settings = [(op, {}) for op in OPS if op.startswith(("layer", "rms"))]
+    settings += [(op, {"groups": 4, "format": "nchw"}) for op in OPS if op.startswith("group")]
+    settings += [("norm", {"p": 2}), ("norm", {"p": np.inf})]
+    for (op, flags), dtype, width in product(settings, trials.DTYPES, (8, 768, 8192)):
+        shape = f"2,16,2,{width // 8}" if "groups" in flags else f"6,{width}"
+        problems = list(trials.probe_problems(folder, op, dtype, shape, flags))
+        for fault in (None, *trials.probe_faults(op, dtype, flags)):
+            add, form = pick(rng, device.ORDERS), pick(rng, device.FORMS)
+            kernel, causes = device.Kernel(add, form, fault, int(rng.integers(720))), []
+            for cause in trials.causes_on_probes(folder, problems, kernel):
+                causes.append(cause)
+                if cause == fault:
+                    break
+            kind = "faulty" if fault else "sound"
+            seen.update({kind: 1, f"{kind} flagged": bool(causes), "named": fault in causes})
+            if fault not in (causes or [None]):
+                complain(f"{fault} called {causes} on the probes", op, dtype, shape, flags, kernel)
+    print(
+        f"Probes: of {seen['faulty']} faulty kernels {seen['faulty flagged']} were flagged and "
+        f"{seen['named']} named; of {seen['sound']} sound ones, {seen['sound flagged']} flagged."
+    )
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def complain(*parts):
+    print(*parts, sep=": ", file=sys.stderr, flush=True)
+
+
+def main():
+    parts = {each.__name__: each for each in (sound, faults, corruption, probes)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--trials", type=int, default=100, help="for each fault")
+    parser.add_argument("--seed", type=int, default=100)
+    given = parser.parse_args()
+    if unknown := set(given.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in given.parts or parts:
+            parts[name](folder, given.trials, given.seed)
+            print()
+
+
+if __name__ == "__main__":
+    main()
