@@ -1,17 +1,23 @@
 """The functions as editors and type checkers see them. A test holds this to their declarations."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, Unpack
 
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+from typing_extensions import TypeVar
 
 from tensorop_cli.api.results import Gradients as Gradients
 from tensorop_cli.api.results import Normalized as Normalized
 from tensorop_cli.api.results import RmsGradients as RmsGradients
 from tensorop_cli.api.results import RmsNormalized as RmsNormalized
 
-# NumPy arrays give NumPy arrays. CuPy publishes no types.
-_Array = TypeVar("_Array", NDArray[Any], Any)
+class _OnGpu(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+# A CuPy array gives CuPy arrays, and anything else NumPy arrays: the default, where x is
+# outside the bound.
+_Array = TypeVar("_Array", bound=_OnGpu, default=NDArray[Any])  # type: ignore[misc]
 _Sizes: TypeAlias = int | Sequence[int] | NDArray[Any] | str
 
 class _Options(TypedDict, total=False):
@@ -24,7 +30,7 @@ class _Options(TypedDict, total=False):
     memory: int | str | None
 
 def layernorm(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     weight: Any = None,
     bias: Any = None,
@@ -36,7 +42,7 @@ def layernorm(
     """`(x - mean) * rstd * weight + bias` over the axes from `axis` on (the last by default)."""
 
 def rmsnorm(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     weight: Any = None,
     eps: float | None = None,
@@ -47,7 +53,7 @@ def rmsnorm(
     """`x / sqrt(mean(x^2) + eps) * weight` over the axes from `axis` on. eps defaults to 1e-5."""
 
 def groupnorm(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     weight: Any = None,
     bias: Any = None,
@@ -59,7 +65,7 @@ def groupnorm(
     """Layernorm over each sample's groups of channels, with a weight and bias for each channel."""
 
 def layernorm_backward(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     dy: Any,
     weight: Any = None,
@@ -73,7 +79,7 @@ def layernorm_backward(
     """The gradients of `layernorm`. `mean` and `rstd` are used as given, or else recomputed."""
 
 def rmsnorm_backward(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     dy: Any,
     weight: Any = None,
@@ -86,7 +92,7 @@ def rmsnorm_backward(
     """The gradients of `rmsnorm`. `rstd` is used as given, or else recomputed."""
 
 def groupnorm_backward(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     dy: Any,
     weight: Any = None,
@@ -100,7 +106,7 @@ def groupnorm_backward(
     """The gradients of `groupnorm`. `mean` and `rstd` are used as given, or else recomputed."""
 
 def norm(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     p: float = 2.0,
     dim: _Sizes | None = None,
@@ -110,7 +116,7 @@ def norm(
     """`(sum abs(x)^p)^(1/p)` over `dim`: an axis, several, or "all". By default the last, kept."""
 
 def broadcast(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     to_from: Any = None,
     to: _Sizes | None = None,
@@ -119,7 +125,7 @@ def broadcast(
     """A view of x with its axes of size 1 stretched to the shape `to`."""
 
 def reshape(
-    x: _Array,
+    x: _Array | ArrayLike,
     *,
     to_from: Any = None,
     to: _Sizes | None = None,
@@ -129,5 +135,7 @@ def reshape(
 ) -> _Array:
     """A view if the strides allow one. Otherwise a copy, or `NoViewError` with `copy="never"`."""
 
-def permute(x: _Array, *, dims: _Sizes | None = None, **options: Unpack[_Options]) -> _Array:
+def permute(
+    x: _Array | ArrayLike, *, dims: _Sizes | None = None, **options: Unpack[_Options]
+) -> _Array:
     """A view whose axis i is the axis `dims[i]` of x."""

@@ -75,7 +75,8 @@ class GpuBackend:
     @contextmanager
     def stopwatch(self, laps: list[float]) -> Iterator[None]:
         """Times the GPU's work between CUDA events, and not the planning before it."""
-        self._spans = spans = []
+        spans: list[Span] = []
+        self._spans = spans
         yield
         self._spans = None
         laps.append(sum(seconds_of(self._cupy, spans).values()))

@@ -124,11 +124,8 @@ class GpuLane:
             raise MachineError(
                 f"GPU {self._device.id} is out of memory", "Lower --memory, or free some."
             ) from None
-        except (
-            cuda.runtime.CUDARuntimeError,
-            cuda.driver.CUDADriverError,
-            cuda.compiler.CompileException,
-        ) as error:
+        except (RuntimeError, cuda.compiler.CompileException) as error:
+            # CUDA's errors are RuntimeErrors, and so is CuPy's complaint of missing headers.
             raise MachineError(
                 f"GPU {self._device.id} failed: {error}", "tensorop backends --test checks it."
             ) from error

@@ -1,5 +1,6 @@
 """Finding CuPy, a driver and a GPU, or saying which of them is missing."""
 
+from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def list_gpus() -> list[Gpu]:
 
 def _import_cupy() -> ModuleType:
     try:
-        import cupy
+        cupy = import_module("cupy")
     except ImportError as error:
         if error.name == "cupy":
             raise MachineError("CuPy is not installed", _INSTALL) from None
@@ -55,8 +56,7 @@ def _import_cupy() -> ModuleType:
         raise MachineError(f"CuPy does not load: {error.__cause__ or error}", _INSTALL) from None
     if int(cupy.__version__.partition(".")[0]) < _OLDEST_CUPY:
         raise MachineError(f"CuPy {cupy.__version__} is older than {_OLDEST_CUPY}", _INSTALL)
-    module: ModuleType = cupy
-    return module
+    return cupy
 
 
 def _device_count(cupy: ModuleType) -> int:

@@ -217,7 +217,6 @@ def new_module():
         get_elapsed_time=device.get_elapsed_time,
         alloc_pinned_memory=device.alloc_pinned_memory,
         memory=SimpleNamespace(OutOfMemoryError=device.OutOfMemoryError),
-        driver=SimpleNamespace(CUDADriverError=device.CUDADriverError),
         compiler=SimpleNamespace(CompileException=device.CompileException),
         nvrtc=SimpleNamespace(getVersion=lambda: (12, 9)),
         runtime=SimpleNamespace(

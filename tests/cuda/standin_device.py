@@ -171,10 +171,6 @@ class CUDARuntimeError(RuntimeError):
         self.status = status
 
 
-class CUDADriverError(RuntimeError):
-    pass
-
-
 class CompileException(Exception):
     pass
 

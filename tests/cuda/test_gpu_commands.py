@@ -180,3 +180,14 @@ def test_a_cpu_kernel_is_refused(cli):
     saved("x", 2, 8)
     outcome = cli("layernorm", "x.npy", *ON_GPU, "--kernel", "avx2")
     assert outcome.code == 2 and "auto, cuda or array" in outcome.stderr
+
+
+def test_tiles_run_on_the_gpus_of_a_cluster(standin, cli):
+    distributed = pytest.importorskip("distributed")
+    x = saved("x", 200, 256)
+    with distributed.LocalCluster(
+        n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        _, outputs = ran(cli, "layernorm", "x.npy", "--scheduler", cluster.scheduler_address)
+    assert_right(outputs, "layernorm", x)
+    assert "normalise_rows_f32" in {each.kind for each in Machine.log}

@@ -76,6 +76,7 @@ def test_the_device_attributes_and_error_codes_are_cudas(real):
     assert "cudaErrorInsufficientDriver" in str(runtime.CUDARuntimeError(35))
     assert "cudaErrorNoDevice" in str(runtime.CUDARuntimeError(100))
     assert issubclass(real.cuda.memory.OutOfMemoryError, MemoryError)
+    assert issubclass(real.cuda.driver.CUDADriverError, RuntimeError)
     assert hasattr(real.RawKernel, "max_dynamic_shared_size_bytes")
 
 

@@ -61,12 +61,14 @@ template <class F> struct Box {
     }
 
     // Copies the box between global and shared memory, with several loads in flight.
-    template <class Item, bool INWARDS> DEVICE void copy_as(Bits<F>* global, Bits<F>* shared) const {
+    template <class Item, bool INWARDS>
+    DEVICE void copy_as(Bits<F>* global, Bits<F>* shared) const {
         constexpr int SIZE = sizeof(Item) / BYTES<F>, BATCH = INWARDS ? 4 : 1;
         const unsigned per_row = run / SIZE, count = rows * per_row;
         auto item = [&](unsigned i, bool in_global) {
             const unsigned row = rows == 1 ? 0 : i / per_row, column = i - row * per_row;
-            return (Item*)(in_global ? global + row * width() : shared + row * int(t.pitch)) + column;
+            Bits<F>* start = in_global ? global + row * width() : shared + row * int(t.pitch);
+            return (Item*)start + column;
         };
 #pragma unroll 1
         for (unsigned first = threadIdx.x; first < count; first += BATCH * blockDim.x) {
@@ -111,7 +113,8 @@ template <class F> struct Box {
     DEVICE Moments moments() const {
         const Bits<F>* x = stage(0);
         const int count = channels * positions;
-        return measure(t, F::widen(x[unit_start]), 1.0 / count, rounds_for<F>(count), [&](double centre) {
+        const double member = F::widen(x[unit_start]);
+        return measure(t, member, 1.0 / count, rounds_for<F>(count), [&](double centre) {
             Pair sums{};
             each_line([&](Line line) {
 #pragma unroll 2

@@ -58,7 +58,9 @@ template <class F> struct alignas(16) Pack {
     DEVICE Bits<F> bits(int i) const { return words[i / PER_WORD] >> (i % PER_WORD * 16); }
     DEVICE double operator[](int i) const { return F::widen(bits(i)); }
     // The place must hold zero.
-    DEVICE void put(int i, Bits<F> bits) { words[i / PER_WORD] |= Word(bits) << (i % PER_WORD * 16); }
+    DEVICE void put(int i, Bits<F> bits) {
+        words[i / PER_WORD] |= Word(bits) << (i % PER_WORD * 16);
+    }
 };
 
 // The columns of a matrix that one thread of a team keeps to, as it goes down the rows.

@@ -11,7 +11,9 @@ struct Elements {
 template <class Visit> DEVICE void each_element(const Elements& e, Visit visit) {
     const Index threads = Index(gridDim.x) * blockDim.x;
 #pragma unroll 1
-    for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < e.count; i += threads) visit(i);
+    for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < e.count; i += threads) {
+        visit(i);
+    }
 }
 
 template <class Visit> DEVICE void with_format(Index format, Visit visit) {
@@ -37,6 +39,8 @@ DEVICE void convert(const Elements& e) {
 DEVICE void flag_extremes(const Elements& e) {
     each_element(e, [&](Index i) {
         const double size = fabs(((const double*)e.source)[i]);
-        if ((size > 0 && size * e.limit < 1) || (size > e.limit && isfinite(size))) *(int*)e.target = 1;
+        if ((size > 0 && size * e.limit < 1) || (size > e.limit && isfinite(size))) {
+            *(int*)e.target = 1;
+        }
     });
 }

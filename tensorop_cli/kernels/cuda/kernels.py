@@ -168,9 +168,9 @@ class CudaKernels:
     ) -> Array:
         """(before, after), from (before, length, after). `term` names a struct of norms.cu."""
         before, _, after = x.shape
-        walk, grid, numbers, _ = launches.lines_launch(x.shape, x.itemsize, self._limits)
-        slices, strides = numbers["slices"], x.strides[:2]
-        numbers = numbers | {"p": p}
+        walk, grid, sizes, _ = launches.lines_launch(x.shape, x.itemsize, self._limits)
+        slices, strides = sizes["slices"], x.strides[:2]
+        numbers = sizes | {"p": p}
         numbers["before_stride"], numbers["row_stride"] = (step // x.itemsize for step in strides)
         if not _on_pack_boundaries(x) or math.gcd(*strides) % PACK_BYTES:
             numbers["aligned"] = False

@@ -98,7 +98,9 @@ template <class F, template <class> class Term> DEVICE void reduce_rows(const Li
             Pack<F> values[LOADS_IN_FLIGHT];
 #pragma unroll
             for (int b = 0; b < LOADS_IN_FLIGHT; b++) {
-                if (first + b * team < packs) values[b] = ((const Pack<F>*)(x + head))[first + b * team];
+                if (first + b * team < packs) {
+                    values[b] = ((const Pack<F>*)(x + head))[first + b * team];
+                }
             }
 #pragma unroll
             for (int b = 0; b < LOADS_IN_FLIGHT; b++) {
@@ -153,6 +155,8 @@ template <class F, template <class> class Term> DEVICE void reduce_columns(const
     }
 #pragma unroll
     for (int i = 0; i < PACKED<F>; i++) {
-        if (columns.has(i)) lines.out[result * lines.after + left + columns.at(i)] = terms[i].value(lines);
+        if (columns.has(i)) {
+            lines.out[result * lines.after + left + columns.at(i)] = terms[i].value(lines);
+        }
     }
 }

@@ -34,7 +34,9 @@ template <class F, int PACKS> struct RowWalk {
     DEVICE Row<F, PACKS> load(const void* tensor, Index row) const {
         Row<F, PACKS> values;
 #pragma unroll
-        for (int pack = 0; pack < PACKS; pack++) values.packs[pack] = columns.load(in(tensor, row), pack);
+        for (int pack = 0; pack < PACKS; pack++) {
+            values.packs[pack] = columns.load(in(tensor, row), pack);
+        }
         return values;
     }
 
@@ -43,7 +45,9 @@ template <class F, int PACKS> struct RowWalk {
         for (int pack = 0; pack < PACKS; pack++) {
             Pack<F> values{};
 #pragma unroll
-            for (int i = 0; i < PACKED<F>; i++) values.put(i, F::nearest(value(pack * PACKED<F> + i)));
+            for (int i = 0; i < PACKED<F>; i++) {
+                values.put(i, F::nearest(value(pack * PACKED<F> + i)));
+            }
             columns.store((Bits<F>*)t.out + row * t.channels, pack, values);
         }
     }
@@ -104,13 +108,16 @@ template <class F, int HELD> struct InRegisters {
 template <class F, int HELD> struct InSharedMemory {
     double* own = (double*)(shared_memory() + SLOT_BYTES) + threadIdx.x * (3 * HELD + 1);
 
-    DEVICE void begin(int k, double weight) { own[3 * k] = weight, own[3 * k + 1] = own[3 * k + 2] = 0; }
+    DEVICE void begin(int k, double weight) {
+        own[3 * k] = weight, own[3 * k + 1] = own[3 * k + 2] = 0;
+    }
     DEVICE double weight(int k) const { return own[3 * k]; }
     DEVICE void add(int k, double dy_h, double dy) { own[3 * k + 1] += dy_h, own[3 * k + 2] += dy; }
     DEVICE Pair sums(int k) const { return {own[3 * k + 1], own[3 * k + 2]}; }
 };
 
-template <class F, int HELD, class Kept> DEVICE void backward_each_row(const Tile& t, bool aligned) {
+template <class F, int HELD, class Kept>
+DEVICE void backward_each_row(const Tile& t, bool aligned) {
     const RowWalk<F, HELD / PACKED<F>> walk(t, aligned);
     Kept kept;
 #pragma unroll
@@ -140,7 +147,9 @@ template <class F, int HELD, class Kept> DEVICE void backward_each_row(const Til
             sums = {sums.a + g[k], fma(g[k], h[k], sums.b)};
         }
         const Slope slope(t, frame, sum_across(t.team, sums));
-        if (row < t.samples) walk.store(row, [&](int k) { return slope.input_gradient(g[k], h[k]); });
+        if (row < t.samples) {
+            walk.store(row, [&](int k) { return slope.input_gradient(g[k], h[k]); });
+        }
     }
 
 #pragma unroll
@@ -151,13 +160,14 @@ template <class F, int HELD, class Kept> DEVICE void backward_each_row(const Til
     }
 }
 
-// Each path gets its own copy of the loop, so that the aligned one spends no registers on the other.
+// Each path has its own copy of the loop, so that neither spends registers on the other.
 template <class F, int HELD> DEVICE void normalise_rows(const Tile& t) {
     if (t.aligned) normalise_each_row<F, HELD>(t, true);
     else normalise_each_row<F, HELD>(t, false);
 }
 
-template <class F, int HELD, template <class, int> class Kept> DEVICE void backward_rows(const Tile& t) {
+template <class F, int HELD, template <class, int> class Kept>
+DEVICE void backward_rows(const Tile& t) {
     if (t.aligned) backward_each_row<F, HELD, Kept<F, HELD>>(t, true);
     else backward_each_row<F, HELD, Kept<F, HELD>>(t, false);
 }

@@ -28,7 +28,9 @@ struct alignas(16) Pair {
 DEVICE Pair operator+(Pair x, Pair y) { return {x.a + y.a, x.b + y.b}; }
 
 DEVICE double exchanged(double value, int step) { return __shfl_xor_sync(~0u, value, step); }
-DEVICE Pair exchanged(Pair pair, int step) { return {exchanged(pair.a, step), exchanged(pair.b, step)}; }
+DEVICE Pair exchanged(Pair pair, int step) {
+    return {exchanged(pair.a, step), exchanged(pair.b, step)};
+}
 
 // The start of shared memory, where each warp leaves its result. SLOT_BYTES in launches.py.
 constexpr int SLOT_BYTES = MOST_WARPS * sizeof(Pair);

@@ -28,8 +28,12 @@ inline double __hiloint2double(int high, int low) {
 }
 
 inline double double_from_float_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
-inline unsigned nearest_float_bits(double value) { return __builtin_bit_cast(unsigned, float(value)); }
-inline double double_from_half_bits(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned nearest_float_bits(double value) {
+    return __builtin_bit_cast(unsigned, float(value));
+}
+inline double double_from_half_bits(unsigned short bits) {
+    return __builtin_bit_cast(_Float16, bits);
+}
 inline unsigned short nearest_half_bits(double value) {
     return __builtin_bit_cast(unsigned short, _Float16(value));
 }

@@ -38,7 +38,9 @@ struct Use {
 
 struct Range {
     uintptr_t start, size;
-    bool holds(uintptr_t at, size_t count) const { return at >= start && at + count <= start + size; }
+    bool holds(uintptr_t at, size_t count) const {
+        return at >= start && at + count <= start + size;
+    }
 };
 
 Fibre fibres[MAX_THREADS];
@@ -92,7 +94,9 @@ Waiting run_warp(unsigned first) {
         for (unsigned lane = 0; lane < WARP; lane++) resume(first + lane);
         const Waiting waiting = fibres[first].waiting;
         for (unsigned lane = 1; lane < WARP; lane++) {
-            if (fibres[first + lane].waiting != waiting) fail("a warp diverged at a shuffle or barrier");
+            if (fibres[first + lane].waiting != waiting) {
+                fail("a warp diverged at a shuffle or barrier");
+            }
         }
         if (waiting != Waiting::SHUFFLE) return waiting;
     }
