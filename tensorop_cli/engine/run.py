@@ -17,6 +17,7 @@ from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.engine.sums import Sum, WideSum
 from tensorop_cli.reductions.copy import copy_work
 from tensorop_cli.reductions.work import Work
+from tensorop_cli.store.kept import keeping_tiles
 from tensorop_cli.store.memory import array_tensor
 from tensorop_cli.store.tensor import Tensor
 
@@ -130,8 +131,9 @@ def _plan(
     # Decoding once, into scratch space, costs less than decoding in every pass.
     packed = [name for name, tensor in operands.items() if tensor.storage.compressed]
     if packed and len(plan.passes) > 1 and settings.scheduler is None:
-        operands |= {name: densified(operands[name], runtime) for name in packed}
-        return _plan(work, operands, outputs, runtime)
+        for name in packed:
+            room = runtime.scratch(operands[name].layout.dtype, operands[name].layout.shape)
+            operands[name] = keeping_tiles(operands[name], room)
     if plan.memory > settings.memory:
         runtime.warnings[
             f"one chunk of the input needs {format_bytes(plan.memory)}, more than --memory"

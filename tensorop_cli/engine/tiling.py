@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from tensorop_cli.core.layout import Shape
 
+_READS_A_WRITE = 8
+
 
 class Cost(NamedTuple):
     """The buffers that an operand needs for each of its elements in a tile."""
@@ -44,7 +46,12 @@ class Problem(NamedTuple):
         return self.footprint(tile) <= self.budget
 
     def shortest_run(self, tile: Sequence[int]) -> float:
-        return min(run_length(tile, self.domain, order) for order in self.orders)
+        return min(self.run(tile, order) for order in self.orders)
+
+    def run(self, tile: Sequence[int], order: Shape) -> float:
+        """Outputs are in C order. Any other is only read, which costs less than a write."""
+        discount = 1 if order == c_order(self.domain) else _READS_A_WRITE
+        return discount * run_length(tile, self.domain, order)
 
 
 @lru_cache(maxsize=256)
@@ -85,7 +92,7 @@ def _grown(problem: Problem, start: Sequence[int]) -> Shape:
     """Lengthens the shortest run until all are long enough, then grows to the best size."""
     tile, domain = list(start), problem.domain
     while problem.shortest_run(tile) < problem.wanted_run:
-        order = min(problem.orders, key=lambda order: run_length(tile, domain, order))
+        order = min(problem.orders, key=lambda order: problem.run(tile, order))
         if not _widen(problem, tile, order, 2):
             break
     while (room := problem.best_elements / prod(tile)) > 1:

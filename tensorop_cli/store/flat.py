@@ -13,6 +13,7 @@ import numpy as np
 from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.layout import Layout
 from tensorop_cli.core.views import permuted
+from tensorop_cli.kernels.cpu.file_runs import move_runs
 from tensorop_cli.store.memory import copy_array
 from tensorop_cli.store.tensor import HostArray, Storage
 
@@ -48,9 +49,7 @@ class FileStorage(Storage):
         if not values.flags.c_contiguous:
             scattered, values = values, np.empty(values.shape, values.dtype)
             copy_array(scattered, values)
-        outer = _axes_outside_run(layout)
-        runs = values.reshape(-1, prod(layout.shape[outer:]))
-        for offset, run in zip(_offsets(layout, outer), runs, strict=True):
+        for offset, run in self._runs_left(layout, values, writing=True):
             self._write_run(offset, run)
 
     def _read_strided(self, layout: Layout, out: HostArray) -> None:
@@ -75,9 +74,24 @@ class FileStorage(Storage):
                 inner = Layout(layout.dtype, block.shape, layout.strides[windowed:], offset)
                 self._read_through_gaps(inner, block)
         else:
-            runs = out.reshape(-1, prod(layout.shape[outer:]))
-            for offset, run in zip(_offsets(layout, outer), runs, strict=True):
+            for offset, run in self._runs_left(layout, out, writing=False):
                 self._read_run(offset, run)
+
+    def _runs_left(
+        self, layout: Layout, values: HostArray, writing: bool
+    ) -> Iterator[tuple[int, HostArray]]:
+        """Moves what the compiled loop can, and yields each other run with its offset."""
+        outer, itemsize = _axes_outside_run(layout), values.itemsize
+        if outer == 0:
+            yield layout.offset, values.reshape(-1)
+            return
+        stride = layout.strides[outer - 1]
+        blocks = values.reshape(-1, layout.shape[outer - 1], prod(layout.shape[outer:]))
+        for offset, runs in zip(_offsets(layout, outer - 1), blocks, strict=True):
+            position = self.start + offset * itemsize
+            done = move_runs(self.descriptor, writing, runs, position, stride * itemsize)
+            for index in range(done, len(runs)):
+                yield offset + index * stride, runs[index]
 
     def _read_through_gaps(self, layout: Layout, out: HostArray) -> None:
         strides = [stride * out.itemsize for stride in layout.strides]

@@ -84,6 +84,7 @@ INLINE void finish_stores() {}
 }  // namespace
 
 #include "entry_points.h"
+#include "file_runs.h"
 
 #if defined(__x86_64__)
 EXPORT int tensorop_runs_avx2() {
