@@ -22,7 +22,7 @@ from tensorop_cli.store.memory import empty_tensor
 from tensorop_cli.store.tensor import HostArray, Storage
 
 # Below this, Python's cost for each chunk outweighs what inflating on several threads saves.
-_MIN_INFLATED_BYTES = 16 << 10
+_MIN_INFLATED_BYTES = 8 << 10
 # The library spends kilobytes on each chunk that one call meets, however small the chunk.
 _CHUNKS_PER_CALL = 128
 
@@ -152,6 +152,8 @@ class _GzipStorage(DatasetStorage):
     def _inflate_all(self, cuts: list[list[tuple[int, slice, slice]]], out: HostArray) -> bool:
         """False at any chunk out of the ordinary, which is the library's to read or refuse."""
         size = prod(self.chunks) * out.itemsize
+        # Shuffling stores every element's first byte, then every second byte, and so on.
+        out_planes = list(np.moveaxis(out[..., None].view(np.uint8), -1, 0))
         for parts in product(*cuts):
             origin, inside, place = zip(*parts, strict=True)
             try:
@@ -165,9 +167,8 @@ class _GzipStorage(DatasetStorage):
                 out[place] = np.frombuffer(data, out.dtype).reshape(self.chunks)[inside]
                 continue
             planes = np.frombuffer(data, np.uint8).reshape(out.itemsize, *self.chunks)
-            target = out[..., None].view(np.uint8)[place]
-            for byte, plane in enumerate(planes):
-                target[..., byte] = plane[inside]
+            for byte, out_plane in enumerate(out_planes):
+                out_plane[place] = planes[(byte, *inside)]
         return True
 
 
