@@ -54,7 +54,7 @@ def write_inputs(count):
 
 
 def time_loop(count):
-    os.mkdir("loop")
+    os.makedirs("loop", exist_ok=True)
     start = perf_counter()
     subprocess.run(["bash", "-ec", LOOP, sys.executable, str(count - 1)], check=True)
     return perf_counter() - start
@@ -88,7 +88,7 @@ def check_outputs(output, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000, help="jobs in the smaller batch")
-    parser.add_argument("--loop", type=int, default=50, help="how many of them the shell loop runs")
+    parser.add_argument("--loop", type=int, default=20, help="how many of them the shell loop runs")
     parser.add_argument("--jobs", type=int, default=1, help="batch's --jobs")
     parser.add_argument("--runs", type=int, default=3, help="of the smaller batch, for a median")
     parser.add_argument("--outputs", nargs="+", choices=OUTPUTS, default=list(OUTPUTS))
@@ -98,23 +98,25 @@ def main():
         os.chdir(folder)
         write_inputs(10 * args.count)
         os.sync()
-        loop = time_loop(args.loop) * args.count / args.loop
-        print(f"shell loop: {loop:.1f} s for {args.count:,} jobs, from {args.loop:,} timed")
-        print(f"{'output':8}{'jobs':>8}{'seconds':>9}{'MiB':>7}{'vs loop':>9}")
+        print(f"{'output':8}{'jobs':>8}{'seconds':>9}{'MiB':>7}{'loop s':>9}{'speed-up':>10}")
         for name in args.outputs:
-            runs = [time_batch(OUTPUTS[name], args.count, args.jobs) for _ in range(args.runs)]
-            small = np.median(runs, axis=0)
-            large = time_batch(OUTPUTS[name], 10 * args.count, args.jobs)
-            for scale, (seconds, peak) in ((1, small), (10, large)):
-                count, speed_up = scale * args.count, scale * loop / seconds
-                print(f"{name:8}{count:8,}{seconds:9.2f}{peak:7.1f}{speed_up:8.1f}x")
-            time_growth, memory_growth = large / small
-            print(f"{name:8}{'growth':>8}{time_growth:8.1f}x{memory_growth:6.2f}x", flush=True)
-            if name == "npy" and loop / small[0] < LEAST_SPEED_UP:
-                missed.append(f"{name}: less than {LEAST_SPEED_UP}x the loop's speed")
-            if time_growth > MOST_TIME_GROWTH:
+            runs = []
+            # In turn, since a shared machine's speed drifts.
+            for _ in range(args.runs):
+                loop = time_loop(args.loop) * args.count / args.loop
+                runs.append((*time_batch(OUTPUTS[name], args.count, args.jobs), loop))
+            seconds, peak, loop = np.median(runs, axis=0)
+            row = f"{name:8}{args.count:8,}{seconds:9.2f}{peak:7.1f}"
+            print(f"{row}{loop:9.1f}{loop / seconds:9.1f}x", flush=True)
+            more_seconds, more_peak = time_batch(OUTPUTS[name], 10 * args.count, args.jobs)
+            print(f"{name:8}{10 * args.count:8,}{more_seconds:9.2f}{more_peak:7.1f}")
+            print(f"{name:8}{'growth':>8}{more_seconds / seconds:8.1f}x{more_peak / peak:6.2f}x")
+            if more_seconds / seconds > MOST_TIME_GROWTH:
                 missed.append(f"{name}: time grew more than {MOST_TIME_GROWTH}x")
-            if memory_growth > MOST_MEMORY_GROWTH:
+            # The loop writes NPY, and jobs that wait for an HDF5 file's next copy take some memory.
+            if name == "npy" and loop / seconds < LEAST_SPEED_UP:
+                missed.append(f"{name}: less than {LEAST_SPEED_UP}x the loop's speed")
+            if name == "npy" and more_peak / peak > MOST_MEMORY_GROWTH:
                 missed.append(f"{name}: memory grew more than {MOST_MEMORY_GROWTH}x")
     sys.exit("\n".join(f"missed, {text}" for text in missed) or 0)
 

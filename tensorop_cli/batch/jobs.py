@@ -56,6 +56,8 @@ class Job:
     call: Call
     identity: str
     reads: tuple[Read, ...]
+    paths: tuple[str, ...]
+    """Of its targets, with their links resolved."""
     writes: tuple[Place, ...]
     receipt: Receipt | None = None
     task: Task | None = None

@@ -25,6 +25,7 @@ from tensorop_cli.core.errors import InputError, MachineError
 
 _APPLICATION_ID = int.from_bytes(b"top1")
 _ABSENT = "absent"
+_RECENT_INPUTS = 256
 _NO_LIMIT = 2**62
 _SET_UP = f"""
 PRAGMA synchronous = OFF;
@@ -89,6 +90,7 @@ class Journal(ExitStack):
     def __init__(self, path: str) -> None:
         super().__init__()
         self._path = path
+        self._recent: dict[Place, tuple[str, str]] = {}
         with self._using(), ExitStack() as opening:
             self._db = sqlite3.connect(path, timeout=0)
             opening.callback(self._db.close)
@@ -105,15 +107,7 @@ class Journal(ExitStack):
 
     def receipt(self, job: str, reads: Sequence[Place], coming: Mapping[Place, str]) -> Receipt:
         """`coming` has the versions of inputs that are not yet published."""
-        texts = []
-        with self._using():
-            for place in reads:
-                version = _Version(coming[place], reached=True) if place in coming else None
-                version = version or self._version(place)
-                texts.append(version.text)
-                if not version.reached and version.text != _ABSENT:
-                    self._db.execute("INSERT OR IGNORE INTO sources VALUES (?, ?)", _columns(place))
-        return Receipt(job, " ".join(texts))
+        return Receipt(job, " ".join([coming.get(at) or self._read(at) for at in reads]))
 
     def is_done(
         self,
@@ -166,8 +160,8 @@ class Journal(ExitStack):
             query = "REPLACE INTO writes VALUES (?, ?, '', 0, '', '', 1, 0)"
             self._db.execute(query, _columns(place))
 
-    def state(self, path: str) -> State:
-        stamp = stamp_of(path)
+    def state(self, path: str, stamp: str | None = None) -> State:
+        stamp = stamp or stamp_of(path)
         query = "SELECT origin, last FROM files WHERE path = ? AND stamp = ?"
         with self._using():
             row = self._db.execute(query, (os.fsencode(path), stamp)).fetchone()
@@ -178,6 +172,9 @@ class Journal(ExitStack):
     ) -> None:
         """`stamps` are those that the files will have; `containers` are as they were before."""
         origins = dict(stamps)
+        # A file can get its old stamp back, if it is written twice within a tick of the clock.
+        for place in (place for job in jobs for place in job.places):
+            self._recent.pop(place, None)
         with self._using(), self._db:
             for path, before in containers.items():
                 origins[path] = self._carry_on(path, before, stamps[path], self._last + len(jobs))
@@ -194,6 +191,19 @@ class Journal(ExitStack):
                     map(_columns, places),
                 )
 
+    def _read(self, place: Place) -> str:
+        """An input's version. A weight that every line reads is looked up once."""
+        stamp = stamp_of(place.path)
+        if self._recent.get(place, ("",))[0] != stamp:
+            with self._using():
+                version = self._version(place, stamp)
+                if not version.reached and stamp != _ABSENT:
+                    self._db.execute("INSERT OR IGNORE INTO sources VALUES (?, ?)", _columns(place))
+            if len(self._recent) >= _RECENT_INPUTS:
+                self._recent.clear()
+            self._recent[place] = stamp, version.text
+        return self._recent[place][1]
+
     def _carry_on(self, path: str, before: State, stamp: str, last: int) -> str:
         """Has the container's next stamp lead to the same origin, which is returned."""
         name, known = os.fsencode(path), before.last != _NO_LIMIT
@@ -207,9 +217,9 @@ class Journal(ExitStack):
         self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?)", (name, stamp, origin, last))
         return origin
 
-    def _version(self, place: Place) -> _Version:
+    def _version(self, place: Place, stamp: str | None = None) -> _Version:
         """That of the latest write to the place, or to any key under it."""
-        state, (path, key) = self.state(place.path), _columns(place)
+        state, (path, key) = self.state(place.path, stamp), _columns(place)
         rows = self._db.execute(
             "SELECT number, key, job, inputs FROM writes "
             "WHERE path = ? AND key >= ? AND key < ? AND origin = ? AND +number <= ?",

@@ -15,6 +15,7 @@ from tensorop_cli.core.errors import InputError
 MAX_LINE = 1 << 20
 
 _BYTE_ORDER_MARK = os.fsdecode("\ufeff".encode())
+_PLAIN = re.compile(r"[\w \t.,:/=@+\[\]-]*")
 _QUOTED = r"""'[^']*+'|"(?:[^"\\]|\\.)*+\""""
 # As in a shell, # starts a comment only at the start of a word.
 _BEFORE_A_COMMENT = re.compile(rf"""(?:{_QUOTED}|\\.#?|[^'"\\#]|(?<=\S)#)*+(?=#)""")
@@ -91,6 +92,11 @@ class BatchFile(ExitStack):
 
 def split_words(text: str) -> list[str]:
     """Without a leading `tensorop`. What only a shell could carry out is refused."""
+    words = text.split() if _PLAIN.fullmatch(text) else _split_with_care(text)
+    return words[1:] if words[0] == "tensorop" else words
+
+
+def _split_with_care(text: str) -> list[str]:
     bare = re.sub(rf"\\['\"\\]|{_QUOTED}", "''", text)
     if found := re.search(r"[\x01-\x08\x0b-\x1f\x7f]", bare):
         raise InputError(
@@ -113,10 +119,9 @@ def split_words(text: str) -> list[str]:
             "Type it again as plain text. Quote a name that holds it.",
         )
     try:
-        words = shlex.split(text) if re.search(r"['\"\\]", text) else text.split()
+        return shlex.split(text)
     except ValueError as error:
         raise InputError(str(error).lower(), "Pair its quotes.") from None
-    return words[1:] if words[0] == "tensorop" else words
 
 
 class _Patient(io.RawIOBase):

@@ -14,7 +14,7 @@ from typing import IO, Protocol
 
 from tensorop_cli.batch.jobs import Done, Job, Task, unaliased
 from tensorop_cli.batch.journal import Journal, Written, stamp_of
-from tensorop_cli.batch.places import Place, PlaceMap, Read, place_of, real_path
+from tensorop_cli.batch.places import Place, PlaceMap, Read, place_of
 from tensorop_cli.core.errors import InputError, TensorOpError, as_error
 from tensorop_cli.engine.record import Record, error_record, exit_code
 from tensorop_cli.store.parcels import Parcel
@@ -22,7 +22,7 @@ from tensorop_cli.store.staging import Stagings, remove
 from tensorop_cli.store.transaction import deliver
 
 LEAST_WAIT_S = 1.0
-_BYTES_PER_SECOND_OF_WAIT = 100e6
+_BYTES_PER_SECOND_OF_WAIT = 50e6
 # Each is an open file.
 _MAX_FOLDERS = 128
 _RECORD_BYTES_IN_MEMORY = 256 << 10
@@ -96,8 +96,7 @@ class Publisher:
 
     def equip(self, job: Job, task: Task) -> None:
         """Gives it somewhere to write, and has it read what is held from the parcels."""
-        for target in job.call.targets:
-            path = real_path(target.path)
+        for path in job.paths:
             folder = os.path.dirname(path)
             try:
                 task.outbox.markers[folder] = self._stagings.beside(path).marker

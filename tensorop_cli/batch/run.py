@@ -1,5 +1,6 @@
 """Running a batch file."""
 
+import gc
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from tensorop_cli.store.staging import Stagings
 
 # One call waits at each of a cluster's threads, so that none idles while the next is sent.
 _CALLS_PER_THREAD = 2
+_OBJECTS_PER_COLLECTION = 2000
 
 
 class Batch(NamedTuple):
@@ -36,6 +38,9 @@ class Batch(NamedTuple):
 def run_batch(batch: Batch, file: BatchFile, listener: Listener) -> bool:
     """Returns whether `fail_fast` stopped it."""
     with ExitStack() as stack:
+        # The command collects garbage rarely, which suits a short run and not a long one.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         # Workers must have ended before the folders in which they write are cleared.
         stagings = stack.enter_context(Stagings())
         kept = stack.enter_context(ExitStack())

@@ -85,8 +85,9 @@ class Scheduler:
 
     def _job(self, line: Line, call: Call) -> Job:
         reads = tuple(filter(None, map(read_of, call.reads)))
-        writes = tuple([place_of(target, real_path(target.path)) for target in call.targets])
-        job = Job(line, call, digest(*call.words), reads, writes)
+        paths = tuple([real_path(target.path) for target in call.targets])
+        writes = tuple(map(place_of, call.targets, paths))
+        job = Job(line, call, digest(*call.words), reads, paths, writes)
         # Each repeat of a line that replaces its own input is a job of its own.
         if not set(writes).isdisjoint(job.read_places):
             self._repeats[job.identity] += 1
@@ -130,8 +131,8 @@ class Scheduler:
                 if journal.is_done(job.receipt, reads, job.writes, coming):
                     return skipped(call, "done", "an earlier run has done it")
                 outbox.replaceable = frozenset(
-                    (real_path(target.path), target.key)
-                    for target, place in zip(call.targets, job.writes, strict=True)
+                    (path, target.key)
+                    for target, path, place in zip(call.targets, job.paths, job.writes, strict=True)
                     if journal.may_replace(place)
                 )
         if call.plot and self._journal is not None:

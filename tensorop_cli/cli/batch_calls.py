@@ -124,13 +124,13 @@ def _parse_flags(command: str, words: Sequence[str]) -> Given:
         given, values = _parse_pattern(command, pattern)
     except InputError:
         return parse(load_command(command).parser, words)  # The same error, in the line's words.
+    return given | {name: _filled(given[name], words) for name in values}
 
-    def filled(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(filled, value))
-        return words[int(value.removeprefix(_VALUE))] if value.startswith(_VALUE) else value
 
-    return given | {name: filled(given[name]) for name in values}
+def _filled(value: Any, words: Sequence[str]) -> Any:
+    if isinstance(value, tuple):
+        return tuple([_filled(each, words) for each in value])
+    return words[int(value.removeprefix(_VALUE))] if value.startswith(_VALUE) else value
 
 
 @lru_cache(maxsize=256)

@@ -1,6 +1,5 @@
 """The entry point: parse, run, print, and choose the exit code."""
 
-import gc
 import os
 import signal
 import sys
@@ -23,8 +22,6 @@ _STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 
 
 def main() -> NoReturn:
-    # Start-up and long listings make many objects that stay, and few cycles.
-    gc.set_threshold(100_000)
     for number in (signal.SIGTERM, signal.SIGHUP):
         # One that is ignored, as under nohup, stays so.
         if signal.getsignal(number) == signal.SIG_DFL:

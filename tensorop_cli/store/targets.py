@@ -93,7 +93,7 @@ def _split_name(spec: str, names: Sequence[str]) -> tuple[str | None, str]:
 
 
 def _split_key(ref: str) -> tuple[str, str | None]:
-    if not os.path.lexists(ref):
+    if ":" in ref and not os.path.lexists(ref):
         # A colon in a folder that exists is part of its name.
         folder = os.path.dirname(ref)
         while folder and not os.path.isdir(folder):

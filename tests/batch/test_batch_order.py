@@ -188,7 +188,7 @@ def test_the_wait_grows_with_the_file_so_the_copying_stays_in_proportion(cli, mo
     clock, accept = [0.0], publisher.Publisher.accept
 
     def timed(*arguments):
-        clock[0] += 1e-3
+        clock[0] += 32 * 768 * 4 / publisher._BYTES_PER_SECOND_OF_WAIT
         accept(*arguments)
 
     monkeypatch.setattr(publisher.Publisher, "accept", timed)
