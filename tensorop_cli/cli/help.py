@@ -34,7 +34,7 @@ def help_text(parser: TyperCommand | TyperGroup, more: Sections | None = None) -
         if isinstance(each, TyperOption) and not each.hidden:
             row = _spelling(each), each.help or ""
             sections.setdefault(each.rich_help_panel or "Options", []).append(row)
-    sections.setdefault("Options", []).append(("-h, --help", "Show this help."))
+    sections.get("Options", [*sections.values()][-1]).append(("-h, --help", "Show this help."))
     return "\n".join(_page(usage, parser.help or "", sections, parser.epilog or ""))
 
 

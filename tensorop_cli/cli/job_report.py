@@ -100,6 +100,8 @@ def _run_facts(record: Record) -> Iterator[_Fact]:
         return
     workers = max((plan["workers"] for plan in record["plans"]), default=1)
     yield "backend", f"{record['backend']}, kernel {record['kernel']}, {plural(workers, 'worker')}"
+    if cluster := record.get("cluster"):
+        yield "cluster", f"{cluster['scheduler']}, {plural(cluster['workers'], 'worker')}"
     refs = [
         ref
         for output in record["outputs"].values()

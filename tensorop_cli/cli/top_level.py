@@ -1,9 +1,8 @@
 """`tensorop` with no command: help, the version, shell completion and misspelt commands."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from typer import Exit, TyperException
+from typer import TyperException
 from typer.core import TyperGroup, TyperOption
 from typer.main import get_install_completion_arguments
 
@@ -25,38 +24,31 @@ _REFERENCES = [
 
 
 def run_top_level(argv: Sequence[str]) -> int:
-    version = TyperOption(
-        param_decls=["--version"], is_flag=True, callback=_print_version, help="Show the version."
-    )
-    # Typer's own help option would turn a closed pipe into exit code 1.
-    help = TyperOption(
-        param_decls=["-h", "--help"], is_flag=True, callback=_print_help, hidden=True
-    )
     group = TyperGroup(
         name="tensorop",
         commands=[load_command(name).parser for name in NAMES],
-        params=[version, help, *get_install_completion_arguments()],
+        params=[
+            TyperOption(param_decls=["--version"], is_flag=True, help="Show the version."),
+            *get_install_completion_arguments(),
+        ],
         help="Exact normalisations, p-norms and layout ops on tensor files.\n"
         "tensorop COMMAND --help shows a command's flags.",
         epilog="tensorop layernorm x.npy --weight w.npy --bias b.npy -o y.npy",
         add_help_option=False,
+        invoke_without_command=True,
     )
-    try:
-        code: int | None = group.main(argv or ["--help"], "tensorop", standalone_mode=False)
-    except TyperException as error:
-        raise usage_error(error, "tensorop") from None
-    if code is None:
-        raise InputError("the command must come first", "See tensorop --help.")
-    return code if argv else InputError.exit_code
-
-
-def _print_help(context: Any, _option: object, asked: bool) -> None:
-    if asked:
-        print(help_text(context.command, {"Naming a tensor": _REFERENCES}))
-        raise Exit
-
-
-def _print_version(_context: object, _option: object, asked: bool) -> None:
-    if asked:
+    # Printed here, since Typer would turn a closed pipe into exit code 1.
+    if "--version" in argv:
         print(f"tensorop {VERSION}")
-        raise Exit
+        return 0
+    asked = "--help" in argv or "-h" in argv
+    if not asked:
+        try:
+            # This ends the process if a shell wants completions, or their script was asked for.
+            group.main(argv, "tensorop", standalone_mode=False)
+        except TyperException as error:
+            raise usage_error(error, "tensorop") from None
+        if argv:
+            raise InputError("the command must come first", "See tensorop --help.")
+    print(help_text(group, {"Naming a tensor": _REFERENCES}))
+    return 0 if asked else InputError.exit_code

@@ -5,12 +5,13 @@ import re
 import shlex
 import subprocess
 import sysconfig
-from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import pytest
 from process_support import environment
 
+from tensorop_cli import __version__
 from tensorop_cli.cli.command import parse
 from tensorop_cli.cli.commands import NAMES, load_command
 from tensorop_cli.ops import OPS
@@ -63,8 +64,17 @@ def test_top_level_help_lists_every_command(cli):
     assert example_in(asked.stdout)[0] in OPS
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_the_manual_names_every_flag(name):
+    manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
+    documented = set(re.findall(r"--(?:no-)?([a-z][a-z-]*)", manual))
+    flags = {flag for param in load_command(name).parser.params for flag in param.opts}
+    assert f"`{name}" in manual
+    assert {flag[2:] for flag in flags if flag.startswith("--")} - documented == set()
+
+
 def test_version(cli):
-    assert cli("--version")[:3] == (0, f"tensorop {version('tensorop-cli')}\n", "")
+    assert cli("--version")[:3] == (0, f"tensorop {__version__}\n", "")
 
 
 @pytest.mark.parametrize(
