@@ -27,6 +27,8 @@ def traffic(monkeypatch):
 
     for name in ("pread", "preadv", "pwrite", "pwritev"):
         monkeypatch.setattr(os, name, counted(name, getattr(os, name)))
+    # The compiled loop makes the same calls out of sight, so every run is left to Python.
+    monkeypatch.setattr("tensorop_cli.store.flat.move_runs", lambda *_: 0)
     return counts
 
 
