@@ -212,6 +212,7 @@ def _operands():
     gradients += [{"weight": "f64", "dy": "f16"}, {"weight": "bf16", "dy": "f64"}]
     gradients += [{"weight": "f32"}, {"dy": "f32"}, {"saved": "true", "x": "offset"}]
     yield from _vary("operands", _normalisations(BACKWARD), gradients)
+    yield Case("operands", BACKWARD[0], "f32", (3, 4096), {}, x="outlier-first", weight="f64")
     everything = [*_normalisations(), *_norms((2, 3))]
     rounded = [("f64", "float16"), ("f32", "bfloat16"), ("f16", "float32"), ("f32", "float64")]
     for dtype, out_dtype in rounded:

@@ -123,7 +123,9 @@ class Forward(_Normalisation):
 class Backward(_Normalisation):
     def work(self) -> Work:
         domain = self.units.domain
-        full = Operand(domain, self._tile_dtype("x", "dy", "dx"))
+        # Kernels sum only as precisely as their tile's dtype needs.
+        wide = self.dtypes.get("dweight") == FLOAT64
+        full = Operand(domain, FLOAT64 if wide else self._tile_dtype("x", "dy", "dx"))
         inputs = {"x": full, "dy": full}
         inputs |= {name: Operand(shape, FLOAT64) for name, shape in self.affine.items()}
         inputs |= dict.fromkeys(self.statistics, Operand(self.units.unit_shape(domain), FLOAT64))

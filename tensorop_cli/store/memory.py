@@ -9,7 +9,9 @@ from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.kernels.aligned import aligned_empty
 from tensorop_cli.store.tensor import HostArray, Storage, Tensor
 
-_STRIP = 64
+# Rows a power of two apart share a cache set, which holds only so many of them.
+_STRIP = 16
+_LEAST_STRIP_ELEMENTS = 4096
 
 
 class MemoryStorage(Storage):
@@ -55,11 +57,11 @@ def copy_array(source: HostArray, target: HostArray) -> None:
     NumPy walks the target in order, and so takes one element from each cache line of a
     transposed source. A strip's lines stay in cache until all their elements are used.
     """
-    along = _fastest_axis(target) if target.size > _STRIP**2 else None
+    along = _fastest_axis(target) if target.size > _LEAST_STRIP_ELEMENTS else None
     if along is None or along == _fastest_axis(source) or source.strides[along] == 0:
         np.copyto(target, source)
         return
-    width = max(_STRIP, _STRIP**2 * target.shape[along] // target.size)
+    width = max(_STRIP, _LEAST_STRIP_ELEMENTS * target.shape[along] // target.size)
     for start in range(0, target.shape[along], width):
         strip = (slice(None),) * along + (slice(start, start + width),)
         np.copyto(target[strip], source[strip])
