@@ -22,6 +22,8 @@ from tensorop_cli.store.source import STDIN, Source
 if TYPE_CHECKING:
     from tensorop_cli.store.tensor import Tensor
 
+_MAX_NAMES_COMPARED = 500
+
 
 class Input(NamedTuple):
     """`tensor` and `entry` are None for a layout with no data; `path` is None for stdin too."""
@@ -176,7 +178,10 @@ def _no_such_file(text: str) -> InputError:
     elif os.access(folder or ".", os.R_OK):
         from difflib import get_close_matches
 
-        near = get_close_matches(path[len(folder) :], os.listdir(folder or "."), 1, 0.7)
+        names = os.listdir(folder or ".")
+        # Among thousands of numbered dumps the nearest name is slow to find, and says nothing.
+        names = names if len(names) <= _MAX_NAMES_COMPARED else []
+        near = get_close_matches(path[len(folder) :], names, 1, 0.7)
         hint = f"Did you mean {folder}{near[0]}?" if near else f"Looked from {os.getcwd()}."
     return InputError(f"{path}: no such file", hint)
 

@@ -51,6 +51,8 @@ def test_keys_and_slices(acts):
 
 
 def test_a_slice_reads_only_what_it_needs(monkeypatch):
+    # The compiled loop makes the same calls, where they cannot be counted.
+    monkeypatch.setattr("tensorop_cli.store.flat.move_runs", lambda *_: 0)
     np.lib.format.open_memmap("big.npy", "w+", "f4", (4096, 4096))
     counts, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])

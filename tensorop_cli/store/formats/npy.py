@@ -29,7 +29,7 @@ class NpyFile(Container):
     def __init__(self, source: Source) -> None:
         self._source = source
         self._entry, self._start = read_header(source.peek, source.size, source.name, "")
-        self._piped = DeferredStorage(self._drain)
+        self._piped = DeferredStorage(self._drain) if source.size is None else None
 
     def entries(self, group: str = "") -> Iterator[Entry]:
         yield self._entry
@@ -39,7 +39,7 @@ class NpyFile(Container):
 
     def storage(self, entry: Entry, view: Layout) -> Storage:
         source = self._source
-        if source.size is None:
+        if self._piped is not None:
             return self._piped
         start = source.start + self._start
         return FileStorage(source.descriptor, source.name, start, entry.big_endian)

@@ -22,8 +22,10 @@ class RawFile(Container):
         check_limits(dtype, shape)
         self._source = source
         self._layout = Layout.dense(dtype, shape)
-        self._storage: Storage = DeferredStorage(self._drain)
-        if source.size is not None:
+        self._storage: Storage
+        if source.size is None:
+            self._storage = DeferredStorage(self._drain)
+        else:
             self._check_size(source.size)
             self._storage = FileStorage(source.descriptor, source.name, source.start)
 
