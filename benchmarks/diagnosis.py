@@ -107,7 +107,7 @@ def probes(folder, count, seed):
     settings += [(op, {"groups": 4, "format": "nchw"}) for op in OPS if op.startswith("group")]
     settings += [("norm", {"p": 2}), ("norm", {"p": np.inf})]
     for (op, flags), dtype, width in product(settings, trials.DTYPES, (8, 768, 8192)):
-        shape = f"2,16,2,{width // 8}" if "groups" in flags else f"6,{width}"
+        shape = f"2,8,2,{width // 4}" if "groups" in flags else f"6,{width}"
         problems = list(trials.probe_problems(folder, op, dtype, shape, flags))
         for fault in (None, *trials.probe_faults(op, dtype, flags)):
             add, form = pick(rng, device.ORDERS), pick(rng, device.FORMS)

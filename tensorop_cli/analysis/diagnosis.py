@@ -99,7 +99,8 @@ def _of_a_normalisation(sample: Sample, origin: Origin) -> Iterator[_Fit]:
             one_pass.one_pass_variance(sample, origin, implied),
         )
         # Simulating sums is slow, so it waits until the statistics alone are known to be at fault.
-        free = sample.misfit(expect_statistics(sample, *(each and each.value for each in implied)))
+        mean, variance = (each.value if each else None for each in implied)
+        free = sample.misfit(expect_statistics(sample, mean, variance))
         if free and free * _TIE < min((fit.score for fit in fixed), default=math.inf):
             yield from _tried(sample, accumulation.accumulated_statistics(sample, implied))
     if model.is_gradient and not fixed:

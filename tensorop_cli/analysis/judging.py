@@ -49,7 +49,7 @@ def judge(
         excess = error / bound
     else:
         rtol, atol, ulps = rule.tolerance.for_dtype(dtype)
-        excess = error / (atol + np.abs(want) * (rtol or 0.0))
+        excess = error / ((atol or 0.0) + np.abs(want) * (rtol or 0.0))
         if ulps is not None:
             steps = np.where(np.isinf(error), np.inf, ulps_apart(got, want, dtype))
             excess = np.fmin(excess, steps / ulps)

@@ -62,6 +62,11 @@ class Given(NamedTuple):
         return ()
 
 
+def held(arrays: Arrays) -> Parts:
+    """Whole rows that are already in memory."""
+    return lambda: [arrays]
+
+
 def extremes(parts: Parts) -> tuple[int, HostArray, HostArray]:
     """The rows' width, and the least and greatest x of each."""
     width, low, high = 0, np.array(np.inf), np.array(-np.inf)

@@ -47,7 +47,7 @@ class Measures(NamedTuple):
 
     @property
     def rstd(self) -> HostArray:
-        return self.gain * self.scale  # type: ignore[no-any-return]
+        return self.gain * self.scale
 
     @property
     def variance(self) -> HostArray:
@@ -56,7 +56,7 @@ class Measures(NamedTuple):
     @property
     def condition(self) -> HostArray:
         """How many times the mean is larger than the spread."""
-        return np.abs(self.shift) * np.abs(self.gain)  # type: ignore[no-any-return]
+        return np.abs(self.shift) * np.abs(self.gain)
 
     def normalised(self, x: HostArray) -> HostArray:
         return (x * self.scale - self.shift - self.offset) * self.gain  # type: ignore[no-any-return]
@@ -223,7 +223,8 @@ class Normalisation(NamedTuple):
         )
         if "slack" in arrays:
             gh_error = gh_error + 2 * m.rstd_error * (m.g_size + m.gh_size)
-        inside = 3 * v * np.abs(g) + g_error + np.abs(h) * gh_error + shifted * np.abs(m.gh_mean)
+        along_h = (np.abs(h) + shifted) * gh_error + shifted * np.abs(m.gh_mean)
+        inside = 3 * v * np.abs(g) + g_error + along_h
         bound = inside * np.abs(m.rstd) + (m.rstd_error + v) * np.abs(dx)
         return Expected(dx, bound + self.arithmetic.tiny)
 

@@ -34,7 +34,8 @@ class Grid:
     def cells_of(self, positions: HostArray) -> HostArray:
         row = positions // self.columns
         column = positions - row * self.columns
-        return row // self.cell[0] * self.shape[1] + column // self.cell[1]
+        cells: HostArray = row // self.cell[0] * self.shape[1] + column // self.cell[1]
+        return cells
 
 
 class Places:

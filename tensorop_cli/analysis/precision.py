@@ -53,13 +53,12 @@ def rounded(values: HostArray, dtype: DType) -> HostArray:
 def ulps_apart(a: HostArray, b: HostArray, dtype: DType) -> HostArray:
     """How many of the dtype's steps lie between finite float64 values; a fraction off its grid."""
     if a.dtype.kind == "c" or b.dtype.kind == "c":
-        parts = (ulps_apart(*map(part, (a, b)), dtype) for part in (np.real, np.imag))
-        return np.maximum(*parts)  # type: ignore[no-any-return]
+        return np.maximum(ulps_apart(a.real, b.real, dtype), ulps_apart(a.imag, b.imag, dtype))
     precision = PRECISIONS[dtype]
     # Scaled so that the dtype's subnormals are float64's, the bits count steps from zero.
     scale = 2.0 ** (-1022 - precision.min_exponent)
     from_a, from_b = ((np.abs(each) * scale).view(np.int64) for each in (a, b))
-    steps = np.abs(from_a - from_b).astype(np.float64)
+    steps: HostArray = np.abs(from_a - from_b).astype(np.float64)
     across = np.signbit(a) != np.signbit(b)
     steps[across] = from_a[across].astype(np.float64) + from_b[across]
     steps *= 2.0 ** (precision.bits - 53)

@@ -50,17 +50,19 @@ def plain(at: Place, setting: Setting) -> HostArray:
 
 
 def tiny(at: Place, setting: Setting) -> HostArray:
-    return math.sqrt(max(setting.eps, 1e-6)) * at.by_row(1.0, 0.25, 4.0, 0.5, 2.0) * at.noise  # type: ignore[no-any-return]
+    return math.sqrt(max(setting.eps, 1e-6)) * at.by_row(1.0, 0.25, 4.0, 0.5, 2.0) * at.noise
 
 
 def offset(at: Place, setting: Setting) -> HostArray:
+    """Some rows have a wide spread, and by surviving show that nothing overflowed."""
     if setting.dtype not in HALVES:
-        spread = at.by_row(0.15, 0.4, 0.07)
+        spread = at.by_row(0.15, 0.4, 0.07, 5.0, 0.1)
         mean = _LARGE_MEAN * (3e4 if setting.dtype == FLOAT64 else 1)
         return mean * at.by_row(1.0, -0.9, 0.8, -1.1) + spread * at.noise  # type: ignore[no-any-return]
     # The least spread that the dtype can hold: a few elements are one step from the rest.
     step = 256 * PRECISIONS[setting.dtype].roundoff
     stepped = (at.noise > at.by_row(1.72, 1.6, 1.0, 2.0, 0.0)) | (at.column == 1)
+    stepped = stepped + at.by_row(0, 0, 0, 5 / step) * at.noise
     return (_LARGE_MEAN + at.by_row(3, -11, 17, 37, -29, 7, 43) + step * stepped) * at.by_row(1, -1)  # type: ignore[no-any-return]
 
 
@@ -78,7 +80,7 @@ def stall(at: Place, setting: Setting) -> HostArray:
     roundoff = PRECISIONS[setting.dtype if setting.dtype in HALVES else FLOAT16].roundoff
     first = at.column < min(32, 1 + setting.rows.width // 8)
     terms = np.where(first, 1.1, at.by_row(0.8, 0.5, 0.65) * roundoff) * (1 + at.noise / 20)
-    return terms ** (1 / setting.p) * np.where(at.column % 2, -1, 1)  # type: ignore[no-any-return]
+    return terms ** (1 / setting.p) * np.where(at.column % 2, -1, 1)
 
 
 def probe_tensor(values: Values, setting: Setting, shape: Shape) -> Tensor:
@@ -131,4 +133,4 @@ def _noise(keys: HostArray, stream: int) -> HostArray:
     bits = (keys.astype(np.uint64) + np.uint64(1 + (stream << 48))) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return (bits / 2.0**63 - 1) * math.sqrt(3)  # type: ignore[no-any-return]
+    return (bits / 2.0**63 - 1) * math.sqrt(3)

@@ -35,7 +35,8 @@ def assess(tensor: Tensor, dtype: DType, memory: int) -> Record:
             unusable += int((~finite).sum())
             for name, figures, limit in _figures(piece.measures, dtype, layout.dtype == dtype):
                 over = (finite & (figures > limit)).ravel()
-                if not over.any():
+                # A vector is nearly always a weight, whose mean is meant to outweigh its spread.
+                if not over.any() or (name == "variance-cancels" and len(layout.shape) < 2):
                     continue
                 risk = found.setdefault(name, {"id": name, "rows": 0, "value": 0.0, "limit": limit})
                 risk["rows"] += int(over.sum())

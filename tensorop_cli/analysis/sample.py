@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorop_cli.analysis.judging import Judged, Rule, judge
-from tensorop_cli.analysis.model import Expected, Model
+from tensorop_cli.analysis.model import Expected, Model, held
 from tensorop_cli.analysis.precision import HALVES
 from tensorop_cli.analysis.rows import Arrays, Rows, numbers, positions, sizes_of, whole, within
 from tensorop_cli.analysis.subject import Piece, Subject, channel_shares, channel_values
@@ -68,11 +68,8 @@ class Sample:
                 (0, rows.domain[a]) if a in rows.reduced else s for a, s in enumerate(cut)
             )
             part = subject.load(cut)
-            measures.append(
-                self.model.measure(
-                    (lambda part=part: [part]) if cut == block else subject.parts(block, tile)
-                )  # type: ignore[misc]
-            )
+            tiles = held(part) if cut == block else subject.parts(block, tile)
+            measures.append(self.model.measure(tiles))
             part["position"] = rows.flatten(positions(cut, rows.domain), sizes_of(cut))
             if self.model.reach != "channel":
                 part["got"] = rows.load({"got": got}, cut)["got"].astype(float)

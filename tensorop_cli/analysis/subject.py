@@ -1,13 +1,12 @@
 """One output to be judged, and the sweep that gives its right values a tile at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorop_cli.analysis.model import Expected, Given, Model, Parts
+from tensorop_cli.analysis.model import Expected, Given, Model, Parts, held
 from tensorop_cli.analysis.normalisation import Normalisation
 from tensorop_cli.analysis.p_norm import PNorm
 from tensorop_cli.analysis.precision import rounded
@@ -58,7 +57,7 @@ class Subject(NamedTuple):
     def parts(self, block: Box, tile: Shape) -> Parts:
         """Rows that fit one tile are read once."""
         if all(size <= extent for (_, size), extent in zip(block, tile, strict=True)):
-            return partial(iter, [self.load(block)])
+            return held(self.load(block))
         return lambda: map(self.load, boxes(block, tile))
 
 

@@ -110,7 +110,7 @@ def _headline(found: Record) -> str:
         how = "within tolerance" if found["max_abs"] else "all equal"
         return f"{plural(found['elements'], 'element')}, {how}"
     rows = f", in {found['mismatched_rows']:,} of {found['rows']:,} rows" * (found["rows"] > 1)
-    return mismatch_counts(found) + rows
+    return f"{mismatch_counts(found)}{rows}"
 
 
 def _container_report(tensors: list[Record]) -> Report:

@@ -42,6 +42,9 @@ FAULTS = {
     "transposed": (*FORWARD, *BACKWARD),
 }
 
+_AIMS = {"eps": "tiny", "one-pass": "offset", "overflow": "large", "accumulation": "stall"}
+_AIMS |= {"padding": "narrow", "unbiased": "narrow", "rstd": "saved"}
+
 VISIBLE = 8
 """A fault is visible from this `fault_size` up."""
 
@@ -191,7 +194,7 @@ def _overflows(kernel, problem):
 
 
 def fault_size(problem, name, got):
-    """Among values that fail `assert_close`, the largest error over the line's largest sound one."""
+    """The largest error that fails `assert_close`, over the largest sound error in its line."""
     want = problem.exact()[name]
     if got.shape != want.shape:
         return np.inf
@@ -218,8 +221,9 @@ def probe_problems(folder, op, dtype, shape, flags):
 
 
 def causes_on_probes(folder, probes, kernel):
-    """The first cause of each output that mismatches, as the probes are checked in turn."""
-    for _, problem in probes:
+    """The first cause of each output that mismatches, from the likeliest probe on."""
+    aim = next((name for part, name in _AIMS.items() if part in str(kernel.fault)), "plain")
+    for _, problem in sorted(probes, key=lambda probe: probe[0] != aim):
         for found in check(folder, problem, device.run(kernel, *problem)).values():
             yield from (cause["id"] for cause in found["causes"][:1])
 

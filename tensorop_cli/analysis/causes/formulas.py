@@ -12,7 +12,7 @@ from tensorop_cli.analysis.causes.statistics import (
     expect_with,
     model_of,
 )
-from tensorop_cli.analysis.model import Expected
+from tensorop_cli.analysis.model import Expected, held
 from tensorop_cli.analysis.sample import Sample
 from tensorop_cli.analysis.wording import format_share
 
@@ -51,7 +51,7 @@ def mean_not_subtracted(sample: Sample, origin: Origin) -> Guesses:
                 "the values are those of layernorm, which subtracts each row's mean",
                 "leave the mean in, or check it as layernorm",
             )
-            yield cause, expect_with(sample, centred.measure(lambda: [sample.arrays]), centred)
+            yield cause, expect_with(sample, centred.measure(held(sample.arrays)), centred)
         return
 
     def found(evidence: str, fix: str = "subtract the mean, or check it as rmsnorm") -> Cause:
@@ -198,7 +198,7 @@ def unread_tail(sample: Sample, origin: Origin) -> Guesses:
     model, n = model_of(sample), sample.measures.width
     for taken in whole_blocks(n) if sample.has_whole_rows else ():
         head = {name: each[:, :taken] for name, each in sample.arrays.items()}
-        expected = sample.expect(measures=model.measure(lambda head=head: [head]))  # type: ignore[misc]
+        expected = sample.expect(measures=model.measure(held(head)))
         evidence = f"the statistics leave out the last {n - taken:,} of each row's {n:,} values"
         tail = sample.got[:, taken:]
         if tail.size and (np.isnan(tail).all() or (tail == tail[0, 0]).all()):

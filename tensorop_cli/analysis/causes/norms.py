@@ -7,7 +7,7 @@ import numpy as np
 from tensorop_cli.analysis.case import Origin
 from tensorop_cli.analysis.causes.cause import UNKNOWN, Cause, Freedom, Guesses
 from tensorop_cli.analysis.causes.formulas import whole_blocks
-from tensorop_cli.analysis.model import Expected
+from tensorop_cli.analysis.model import Expected, held
 from tensorop_cli.analysis.p_norm import PNorm
 from tensorop_cli.analysis.sample import Sample
 from tensorop_cli.store.tensor import HostArray
@@ -48,7 +48,7 @@ def other_norms(sample: Sample) -> Guesses:
             f"the norms leave out the last {n - taken:,} of each row's {n:,} values",
             "handle what is left after the last whole block",
         )
-        yield cause, _near(sample, model.norms(lambda k=taken: [{"x": sample.x[:, :k]}]))  # type: ignore[misc]
+        yield cause, _near(sample, model.norms(held({"x": sample.x[:, :taken]})))
 
 
 def _near(sample: Sample, value: HostArray) -> Expected:

@@ -17,9 +17,12 @@ _FIX = "subtract the mean before squaring, or use Welford's method"
 
 
 def typical_one_pass(sample: Sample, origin: Origin) -> Guesses:
-    model, m = model_of(sample), sample.measures
-    lost = 2 * PRECISIONS[model.arithmetic.accumulator].roundoff * m.mean**2
-    yield Cause("one-pass-variance", ""), expect_statistics(sample, None, m.variance + lost)
+    """In the accumulator's precision, with pairwise sums."""
+    x = sample.x.astype(model_of(sample).arithmetic.accumulator.carrier)
+    found = np.square(x).mean(axis=1, keepdims=True) - x.mean(axis=1, keepdims=True) ** 2
+    # The sample may hold only part of each row, so it is the error that carries over.
+    variance = sample.measures.variance + (found - sample.x.var(axis=1, keepdims=True))
+    yield Cause("one-pass-variance", ""), expect_statistics(sample, None, variance)
 
 
 def one_pass_variance(sample: Sample, origin: Origin, implied: Implied) -> Guesses:
@@ -41,7 +44,8 @@ def one_pass_variance(sample: Sample, origin: Origin, implied: Implied) -> Guess
         reach = (6 * roundoff + 3 * in_sums) * second_moment
         # One row that is wrong, among others as ill-conditioned that are not, is something else.
         measurable = ~(noise > roundoff * second_moment)
-        disturbed = ~(np.abs(variance - m.variance) < roundoff * second_moment / 50)
+        least = np.minimum(roundoff * second_moment, m.variance) / 50
+        disturbed = ~(np.abs(variance - m.variance) < least)
         if disturbed[measurable].sum() < measurable.sum() / 4:
             continue
         negative = np.isnan(variance) & (m.variance - reach + model.eps <= 0)
@@ -63,7 +67,7 @@ def one_pass_variance(sample: Sample, origin: Origin, implied: Implied) -> Guess
 def _error_of_sums(sample: Sample) -> HostArray:
     """The relative error that summing x, or its squares, may have in the accumulator."""
     arithmetic, width = model_of(sample).arithmetic, sample.measures.width
-    error = np.full((1, 1), arithmetic.sum_error(width))
+    error: HostArray = np.full((1, 1), arithmetic.sum_error(width))
     if not sample.has_whole_rows:
         return error + arithmetic.u * LONGEST_RUN
     for terms in (np.abs(sample.x), sample.x**2):
@@ -77,7 +81,7 @@ def _evidence(sample: Sample, origin: Origin, variance: HostArray, dtype: DType)
     m, row = sample.measures, worst_row(sample)
     error = abs(float((variance / m.variance)[row, 0]) - 1)
     outcome = f"is off by {format_share(error)}" if np.isfinite(error) else "came out wrong"
-    if not variance[row, 0] >= 0:
+    if not variance[row, 0] > m.variance[row, 0] / 1000:
         outcome = "came out negative" if np.isnan(variance[row, 0]) else "came out as 0"
     return (
         f"{row_name(sample, origin, row)} has mean {m.mean[row, 0]:.4g} and spread "

@@ -72,8 +72,8 @@ def half_overflow(sample: Sample, origin: Origin, implied: Implied) -> Guesses:
         return
     emptied = expect_statistics(sample, None, np.full_like(m.variance, np.inf))
     blank = (sample.excess(emptied) <= FIT) & (model.output != "mean")
-    wrong = sample.bad.any(axis=1, keepdims=True)
-    lost = wrong & (blank | ~np.isfinite(got)).all(axis=1, keepdims=True)
+    wrong = np.any(sample.bad, axis=1, keepdims=True)
+    lost: HostArray = wrong & (blank | ~np.isfinite(got)).all(axis=1, keepdims=True)
     blank_is = "equals the bias" if "bias" in sample.arrays and model.output == "y" else "is 0"
     cause = _explanation(sample, origin, lost, _of_a_normalisation(sample), blank_is)
     if cause is None:
@@ -102,7 +102,7 @@ def typical_norm_overflow(sample: Sample, origin: Origin) -> Guesses:
 
 def norm_overflow(sample: Sample, origin: Origin) -> Guesses:
     p, m, got = _power(sample), sample.measures, sample.got
-    total = _Quantity(m.norm**p, {1: "magnitudes", 2: "squares"}.get(p, "powers"))
+    total = _Quantity(m.norm**p, {1.0: "magnitudes", 2.0: "squares"}.get(p, "powers"))
     peak = _Quantity(np.maximum(m.high, -m.low) ** p, "square" if p == 2 else "power", 0.0)
     lost = sample.bad & (~np.isfinite(got) if p > 0 else got == 0)
     if cause := _explanation(sample, origin, lost, [peak, total] if p > 1 else [total], "is 0"):

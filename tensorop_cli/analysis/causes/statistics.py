@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorop_cli.analysis.model import Expected
+from tensorop_cli.analysis.model import Expected, held
 from tensorop_cli.analysis.normalisation import Measures, Normalisation
 from tensorop_cli.analysis.rows import Arrays
 from tensorop_cli.analysis.sample import Sample
@@ -39,7 +39,7 @@ def expect_with(
 ) -> Expected:
     model, arrays = model or model_of(sample), arrays or sample.arrays
     return sample.expect(
-        model, arrays, model.with_gradient_sums(lambda: [arrays], measures or sample.measures)
+        model, arrays, model.with_gradient_sums(held(arrays), measures or sample.measures)
     )
 
 
