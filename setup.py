@@ -1,5 +1,6 @@
 """Builds the CPU kernels once for each instruction set. All else is in pyproject.toml."""
 
+import os
 import platform
 from glob import glob
 
@@ -18,6 +19,7 @@ COMMON_FLAGS = [
     "-fvisibility=hidden",
     "-Wno-uninitialized",  # GCC 12 warns about its own intrinsics.
     "-Wno-maybe-uninitialized",
+    *os.environ.get("TENSOROP_CXXFLAGS", "").split(),  # Last, so that they win. For sanitizers.
 ]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_FLAGS = ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mbmi2"]
