@@ -263,10 +263,10 @@ def _other_version(worker: str, version: str | None) -> MachineError:
 def _version_reporter() -> Callable[[], str | None]:
     def version() -> str | None:
         try:
-            import tensorop_cli
+            from tensorop_cli.core import version as installed
         except ImportError:
             return None
-        return tensorop_cli.__version__
+        return installed.VERSION
 
     return version
 

@@ -199,7 +199,10 @@ def test_an_unfit_worker_is_named_before_any_work(cli, site, monkeypatch, words,
 
     module = "tensorop_cli.engine.cluster"
     change, complaint = {
-        "version": (("tensorop_cli", "__version__", lambda _: "0.0.1"), "has tensorop 0.0.1"),
+        "version": (
+            ("tensorop_cli.core.version", "VERSION", lambda _: "0.0.1"),
+            "has tensorop 0.0.1",
+        ),
         "input": ((module, "stamp_of", blind_to("x.npy")), f"cannot see {os.getcwd()}/x.npy"),
         "output": ((module, "stamp_of", blind_to(".tensorop-tmp")), "cannot see the folder"),
     }[fault]
