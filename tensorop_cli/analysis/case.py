@@ -8,14 +8,18 @@ import numpy as np
 
 from tensorop_cli.analysis.judging import Rule, judged_pieces
 from tensorop_cli.analysis.model import Given
+from tensorop_cli.analysis.normalisation import Measures
 from tensorop_cli.analysis.rows import in_shape
 from tensorop_cli.analysis.sample import RowPicker, Sample, take_sample
-from tensorop_cli.analysis.subject import Subject
+from tensorop_cli.analysis.subject import Piece, Subject
 from tensorop_cli.analysis.tally import Tally
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.engine.job import InferredStep
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.store.tensor import Tensor
+
+# A bound this wide, in units of the row's spread, checks little.
+_TOO_WIDE = 0.1
 
 
 class Origin(NamedTuple):
@@ -48,6 +52,7 @@ class Case:
         self.subject, self.origin, self.got, self.rule = subject, origin, got, rule
         self.runtime = runtime
         self.tally: Tally | None = None
+        self.ill_conditioned_rows = 0
         self._picker = RowPicker(subject)
         if squeezed(got.layout.shape) == squeezed(subject.shape):
             like_x = subject.shape == origin.x_shape
@@ -55,6 +60,7 @@ class Case:
             for piece, judged in judged_pieces(subject, got, rule, runtime, advance):
                 self.tally.add(piece, judged)
                 self._picker.add(piece, judged)
+                self._count_ill_conditioned(piece)
 
     @property
     def values_match(self) -> bool:
@@ -77,6 +83,12 @@ class Case:
         )
         got = in_shape(self.got, subject.placed, self.runtime)
         return take_sample(self._picker, got, self.rule, at, self.runtime.settings.memory)
+
+    def _count_ill_conditioned(self, piece: Piece) -> None:
+        m = piece.measures
+        starts_rows = all(piece.box[axis][0] == 0 for axis in self.subject.rows.reduced)
+        if isinstance(m, Measures) and starts_rows and self.rule.tolerance is None:
+            self.ill_conditioned_rows += int((m.mean_error + m.rstd_error > _TOO_WIDE).sum())
 
 
 def squeezed(shape: Shape) -> Shape:

@@ -82,6 +82,7 @@ class _Checker:
         named = {each["id"] for each in causes}
         return record | {
             "inputs_rounded_to": subject.inputs_as and subject.inputs_as.name,
+            "ill_conditioned_rows": case.ill_conditioned_rows,
             "causes": causes,
             "not_shown": [each for each in hidden if each not in named],
         }

@@ -127,4 +127,4 @@ def _unknown(case: Case) -> Cause:
     if case.sample and case.sample.is_sound:
         evidence = "the errors are no larger than a sound kernel's rounding can be"
         return Cause(UNKNOWN, evidence, "widen the tolerance, or leave it to the default bound")
-    return Cause(UNKNOWN, f"the errors are {case.tally.places.describe()}")
+    return Cause(UNKNOWN, f"no known cause fits; the errors are {case.tally.places.describe()}")

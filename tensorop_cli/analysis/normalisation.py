@@ -230,7 +230,7 @@ class Normalisation(NamedTuple):
 
     def _terms(self, dy: HostArray, h: HostArray, measures: Measures) -> Expected:
         # Partial sums wander to a few times the root of the sum of squares.
-        walk = 16 * self.arithmetic.sum_error(self.terms)
+        walk = 6 * self.arithmetic.sum_error(self.terms)
         rounding = walk + 6 * self.arithmetic.half + 1.5 * self._running_sum_error
         if self.output == "dbias":
             return Expected(dy, rounding * np.abs(dy))

@@ -22,7 +22,7 @@ class Arithmetic:
         self.dtype = dtype
         self.accumulator = FLOAT64 if dtype == FLOAT64 else FLOAT32
         # The reference is float64 too, so there the bound must hold both sides' errors.
-        self.u = 2.0**-51 if dtype == FLOAT64 else PRECISIONS[FLOAT32].roundoff
+        self.u = 2.0**-52 if dtype == FLOAT64 else PRECISIONS[FLOAT32].roundoff
         self.v = max(self.u, PRECISIONS[dtype].roundoff)
         self.half = self.v if dtype in HALVES else 0.0
         precision = PRECISIONS[dtype]

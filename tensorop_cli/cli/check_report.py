@@ -17,7 +17,7 @@ from tensorop_cli.cli.compare_report import (
 )
 from tensorop_cli.cli.tables import facts
 from tensorop_cli.core.dtypes import DTYPES, FLOAT32
-from tensorop_cli.core.text import format_list
+from tensorop_cli.core.text import format_list, plural
 from tensorop_cli.engine.record import Record
 from tensorop_cli.ops import OPS
 
@@ -52,7 +52,7 @@ def _headline(found: Record, noun: str) -> str:
         if not largest:
             return "equal"
         allowed = "the bound" if found["tolerance"]["source"] == "derived" else "the tolerance"
-        used = format_share(max(float(found["worst"]["error"]), 1e-2))
+        used = format_share(max(found["worst"]["error"] if found["worst"] else 0, 1e-2))
         return f"{largest}; at most {used} of {allowed} for {found['tolerance']['dtype']}"
     count = mismatch_counts(found)
     if (found["rows"] or 0) > 1:
@@ -71,6 +71,9 @@ def _findings(found: Record) -> Iterator[Fact]:
         yield from non_finite_facts(found)
         if found["tolerance"]["source"] == "flags":
             yield "allowed", describe_tolerance(found["tolerance"])
+    if count := found["ill_conditioned_rows"]:
+        doubt = "the mean so dwarfs the spread that a sound kernel may be over 10% off"
+        yield "note", f"in {plural(count, 'row')} {doubt}; --atol sets a tighter limit"
     if dtype := found["inputs_rounded_to"]:
         yield (
             "note",

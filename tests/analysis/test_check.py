@@ -237,3 +237,10 @@ def test_a_large_tensor_is_judged_in_full_within_the_budget(cli):
     assert found["mismatched_rows"] == 1 and ids(found) == ["half-overflow"]
     assert "x[5001,17] = 1000" in found["causes"][0]["evidence"]
     assert peak < 16 << 20
+
+
+def test_it_owns_up_to_rows_whose_bound_checks_little(cli):
+    np.save("x.npy", (rows_of((3, 256)) + [[0], [1e6], [10]]).astype(F32))
+    cli("layernorm", "x.npy", "-o", "y.npy")
+    assert "in 1 row the mean so dwarfs" in cli("layernorm", "x.npy", "--check=y.npy").stdout
+    assert "dwarfs" not in cli("layernorm", "x.npy", "--check=y.npy", "--atol=1e-5").stdout

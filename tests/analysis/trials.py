@@ -45,7 +45,7 @@ FAULTS = {
 _AIMS = {"eps": "tiny", "one-pass": "offset", "overflow": "large", "accumulation": "stall"}
 _AIMS |= {"padding": "narrow", "unbiased": "narrow", "rstd": "saved"}
 
-VISIBLE = 8
+VISIBLE = 10
 """A fault is visible from this `fault_size` up."""
 
 # Those of torch.testing.assert_close, whose atol is 1e-5.

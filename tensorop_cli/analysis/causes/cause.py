@@ -13,7 +13,6 @@ from tensorop_cli.analysis.sample import Sample
 from tensorop_cli.analysis.wording import format_index
 
 UNKNOWN = "unknown"
-LOOK_CLOSER = "no known cause fits: start from where the errors sit"
 
 
 class Freedom(float, Enum):
@@ -33,7 +32,7 @@ class Freedom(float, Enum):
 class Cause(NamedTuple):
     id: str
     evidence: str
-    fix: str = LOOK_CLOSER
+    fix: str = "start from where the errors sit, and from what they have in common"
     freedom: Freedom = Freedom.NONE
     figures: Mapping[str, float] = {}
 
