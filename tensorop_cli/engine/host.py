@@ -79,6 +79,7 @@ class HostLane:
         self.array_kernels: Kernels = ArrayKernels()
         self._buffers: dict[str, HostArray] = {}
         self._seconds = {"read": 0.0, "compute": 0.0, "write": 0.0}
+        self._computing = _Computing(self._seconds)
 
     def buffer(self, role: str, shape: Shape, dtype: DType) -> HostArray:
         needed = prod(shape) * dtype.itemsize
@@ -91,14 +92,16 @@ class HostLane:
         return storage.resident(tensor.layout) if isinstance(storage, MemoryStorage) else None
 
     def load(self, role: str, tensor: Tensor) -> HostArray:
-        with self._timed("read"):
-            values = self.buffer(role, tensor.layout.shape, tensor.layout.dtype)
-            tensor.storage.read(tensor.layout, values)
+        start = perf_counter()
+        values = self.buffer(role, tensor.layout.shape, tensor.layout.dtype)
+        tensor.storage.read(tensor.layout, values)
+        self._seconds["read"] += perf_counter() - start
         return values
 
     def store(self, tensor: Tensor, values: HostArray) -> None:
-        with self._timed("write"):
-            tensor.storage.write(tensor.layout, values)
+        start = perf_counter()
+        tensor.storage.write(tensor.layout, values)
+        self._seconds["write"] += perf_counter() - start
 
     def to_host(self, values: HostArray) -> HostArray:
         return values.copy()
@@ -106,21 +109,32 @@ class HostLane:
     def from_host(self, values: HostArray) -> HostArray:
         return values
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        # NaN and infinity are results like any other.
-        with self._timed("compute"), np.errstate(all="ignore"):
-            yield
+    def computing(self) -> "_Computing":
+        return self._computing
 
     def take_seconds(self) -> dict[str, float]:
-        seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
+        seconds = dict(self._seconds)
+        self._seconds.update(read=0.0, compute=0.0, write=0.0)
         return seconds
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        start = perf_counter()
-        yield
-        self._seconds[phase] += perf_counter() - start
+
+class _Computing:
+    """Times kernels, to which NaN and infinity are results like any other.
+
+    A class, since it is entered several times a tile and a generator costs more.
+    """
+
+    def __init__(self, seconds: dict[str, float]) -> None:
+        self._seconds = seconds
+
+    def __enter__(self) -> None:
+        self._quiet = np.errstate(all="ignore")
+        self._quiet.__enter__()
+        self._start = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._seconds["compute"] += perf_counter() - self._start
+        self._quiet.__exit__(None, None, None)
 
 
 def _check_build(kernel: str) -> None:

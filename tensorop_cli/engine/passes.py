@@ -10,7 +10,7 @@ from tensorop_cli.core.dtypes import FLOAT64
 from tensorop_cli.core.layout import Box
 from tensorop_cli.engine.plan import Plan, boxes, tile_count
 from tensorop_cli.engine.runtime import Runtime
-from tensorop_cli.engine.sums import Sum
+from tensorop_cli.engine.sums import Sum, WideSum
 from tensorop_cli.engine.tile import Result, Sweep, Task, box_shape, operand_box
 from tensorop_cli.kernels.rounding import round_into
 from tensorop_cli.reductions.work import Pass, State, Work
@@ -30,7 +30,7 @@ class Passes:
         plan: Plan,
         inputs: Mapping[str, Tensor],
         outputs: Mapping[str, Sequence[Tensor]],
-        sums: Mapping[str, Sum],
+        sums: Mapping[str, Sum | WideSum],
         runtime: Runtime,
     ) -> None:
         self._work, self._plan, self._runtime = work, plan, runtime

@@ -51,7 +51,7 @@ def run_work(
         return
 
     direct: dict[str, Sequence[Tensor]] = {}
-    sums: dict[str, Sum] = {}
+    sums: dict[str, Sum | WideSum] = {}
     staged: list[tuple[Tensor, Destination]] = []
     for name, destination in outputs.items():
         operand = work.outputs[name]

@@ -11,23 +11,27 @@ from tensorop_cli.store.tensor import HostArray, Tensor
 
 
 class Sum:
-    """A float64 total, which has range and digits to spare for shares of any narrower data."""
+    """A float64 total, with Kahan's compensation. It has range to spare for narrower data."""
 
     def __init__(self, scratch: Callable[[], Tensor]) -> None:
-        self.total = scratch()
+        self.total, self._excess = scratch(), scratch()
 
     def add(self, box: Box, share: HostArray | Scaled, first: bool) -> None:
         assert not isinstance(share, Scaled)
-        total = self.total.tile(box)
+        total, excess = self.total.tile(box), self._excess.tile(box)
         share = share.reshape(total.layout.shape)
-        _write(total, share if first else total.load() + share)
+        before = 0.0 if first else total.load()
+        share = share if first else share - excess.load()
+        after = before + share
+        _write(total, after)
+        _write(excess, np.where(np.isfinite(after), (after - before) - share, 0.0))
 
 
-class WideSum(Sum):
-    """For float64 data. The running sum is `(high + low) * 2^exponent`."""
+class WideSum:
+    """The same for float64 data. The running sum is `(high + low) * 2^exponent`."""
 
     def __init__(self, scratch: Callable[[], Tensor]) -> None:
-        super().__init__(scratch)
+        self.total = scratch()
         self._running = scratch(), scratch(), scratch()
 
     def add(self, box: Box, share: HostArray | Scaled, first: bool) -> None:

@@ -74,3 +74,17 @@ def test_real_activations(request, kernel, block, dtype):
         keywords = {name: values[()].astype(dtype) for name, values in file[block].items()}
     x = keywords.pop("x")
     oracle.check("layernorm", x, keywords, call("layernorm", x, **keywords, kernel=kernel))
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("memory", ["256MiB", "256KiB"])
+def test_weight_gradients_that_climb_for_many_rows_and_then_cancel(kernel, memory):
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(0, 0.1, (2**17, 3)) + np.arange(3)).astype(np.float32)
+    x = np.concatenate([rows, rng.permutation(rows)])
+    dy = np.repeat(np.float32([[1.1], [-1.1]]), len(rows), axis=0) * np.ones(3, np.float32)
+    result = call(
+        "layernorm_backward", x, dy=dy, weight=np.ones(3, np.float32), kernel=kernel, memory=memory
+    )
+    # Each term has its opposite, so the sums are 0. The terms' root mean square is about 1.
+    assert np.abs([result.dweight, result.dbias]).max() <= 2.0**-10 * 2.0**-23

@@ -2,6 +2,7 @@
 
 import math
 from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_void_p
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,7 @@ class CpuKernels:
     def __init__(self, build: str, streaming: bool = False) -> None:
         self.name = build
         self.streaming = streaming
-        self._functions = {}
-        for name, (result, arguments) in _SIGNATURES.items():
-            function = getattr(library.load(build), f"tensorop_{name}")
-            if function.argtypes is None:
-                function.restype, function.argtypes = result, arguments
-            self._functions[name] = function
+        self._functions = _functions_of(build)
 
     def takes(self, values: Array) -> bool:
         limit = 2.0**ORDINARY_EXPONENT
@@ -146,7 +142,7 @@ class CpuKernels:
             x = x.reshape(*x.shape[:3], 1, -1)
         _, pixels, groups, channels, _ = x.shape
         if pixels > 1 or "dweight" in given or "dbias" in given:
-            rows = SCRATCH_ROWS if pixels > 1 else 2
+            rows = SCRATCH_ROWS if pixels > 1 else 4
             given["scratch"] = aligned_empty((rows, groups, channels), "float64")
             given["scratch"].fill(0.0)
         if x.itemsize == 2:
@@ -162,6 +158,14 @@ class CpuKernels:
             **{name: _address(array) for name, array in given.items()},
         )
         self._functions[name](tile)
+
+
+@cache
+def _functions_of(build: str) -> dict[str, Any]:
+    functions = {name: getattr(library.load(build), f"tensorop_{name}") for name in _SIGNATURES}
+    for name, function in functions.items():
+        function.restype, function.argtypes = _SIGNATURES[name]
+    return functions
 
 
 def _address(array: Array | None) -> int | None:

@@ -28,7 +28,9 @@ INLINE __m128 four_from(const BFloat16* p) {
 template <class T> INLINE Vec widen_from(const T* p) {
     return {_mm256_cvtps_pd(four_from(p)), _mm256_cvtps_pd(four_from(p + 4))};
 }
-INLINE Floats narrow(Vec v) { return _mm256_set_m128(_mm256_cvtpd_ps(v.hi), _mm256_cvtpd_ps(v.lo)); }
+INLINE Floats narrow(Vec v) {
+    return _mm256_set_m128(_mm256_cvtpd_ps(v.hi), _mm256_cvtpd_ps(v.lo));
+}
 
 INLINE Words as_high_halves(Shorts v) { return (Words)_mm256_cvtepu16_epi32((__m128i)v) << 16; }
 INLINE Shorts high_halves(Words v) {
@@ -45,7 +47,8 @@ template <class Register> INLINE Register load_bytes(const void* p, int bytes) {
     if constexpr (sizeof(Register) == 32) {
         return (Register)_mm256_maskload_epi32((const int*)p, word_mask(bytes));
     } else {
-        Shorts pairs = (Shorts)_mm_maskload_epi32((const int*)p, _mm256_castsi256_si128(word_mask(bytes)));
+        Shorts pairs =
+            (Shorts)_mm_maskload_epi32((const int*)p, _mm256_castsi256_si128(word_mask(bytes)));
         uint16_t last = bytes / 2 - 1, value = load_register<uint16_t>((const uint16_t*)p + last);
         return Shorts{0, 1, 2, 3, 4, 5, 6, 7} == last ? Shorts{} + value : pairs;
     }

@@ -21,14 +21,15 @@ INLINE __m256 eight_from(const BFloat16* p) {
     // Loading the values into both halves is free, and one byte shuffle then spreads them.
     const __m256i places = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,  //
                                              -1, 0x908, -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
-    return (__m256)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_register<__m128i>(p)), places);
+    return (__m256)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_register<__m128i>(p)),
+                                       places);
 }
 template <class T> INLINE Vec widen_from(const T* p) {
     return {_mm512_cvtps_pd(eight_from(p)), _mm512_cvtps_pd(eight_from(p + 8))};
 }
 INLINE Floats narrow(Vec v) {
-    return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(v.lo)),
-                              _mm512_cvtpd_ps(v.hi), 1);
+    return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(v.lo)), _mm512_cvtpd_ps(v.hi),
+                              1);
 }
 
 INLINE Words as_high_halves(Shorts v) { return (Words)_mm512_cvtepu16_epi32((__m256i)v) << 16; }

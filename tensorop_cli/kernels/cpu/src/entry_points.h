@@ -59,7 +59,8 @@ EXPORT void tensorop_convert(int64_t dtype, const void* source, int64_t target_d
     with_type(dtype, [&](auto from) {
         with_type(target_dtype, [&](auto to) {
             each(0, n, [&](int64_t i, auto span) INLINED {
-                store((decltype(to)*)target + i, load((const decltype(from)*)source + i, span), span);
+                store((decltype(to)*)target + i, load((const decltype(from)*)source + i, span),
+                      span);
             });
         });
     });

@@ -74,7 +74,8 @@ template <class T> class Interleaved {
                 Slope s = slope_of(t, frame_at(group * t.channels), sums.of[0], sums.of[1]);
                 set_group(FIRST, group, s.level);
                 set_group(SECOND, group, s.tilt);
-                for (int64_t c = group * t.channels; IS_HALF<T> && c < (group + 1) * t.channels; c++) {
+                for (int64_t c = group * t.channels; IS_HALF<T> && c < (group + 1) * t.channels;
+                     c++) {
                     keep_line(c, s.rest());
                     t.singles[SCALE * width + c] = single(s.gain * (weights ? weights[c] : 1));
                 }
@@ -114,9 +115,8 @@ template <class T> class Interleaved {
     INLINE Frame frame_at(int64_t c) const { return {row(SHIFT)[c], row(OFFSET)[c], row(GAIN)[c]}; }
 
     INLINE auto singles() const {
-        return [singles = t.singles, width = width](Singles row, int64_t c, auto span) INLINED {
-            return load_singles(singles + row * width + c, span);
-        };
+        return [singles = t.singles, width = width](Singles row, int64_t c, auto span)
+                   INLINED { return load_singles(singles + row * width + c, span); };
     }
 
     INLINE void keep_line(int64_t c, Line line) const {
@@ -139,7 +139,8 @@ template <class T> class Interleaved {
         };
         const int64_t first = sample * t.groups;
         if (t.gain) {
-            for (int64_t group = 0; group < t.groups; group++) keep(group, given_frame(t, first + group));
+            for (int64_t group = 0; group < t.groups; group++)
+                keep(group, given_frame(t, first + group));
         } else {
             measure(sample, [&](int64_t group, Moments m) {
                 keep(group, frame_of<T>(t, first + group, m));
@@ -177,7 +178,7 @@ template <class T> class Interleaved {
             return [=](int64_t i, int64_t later, Vec* sums) INLINED {
                 prefetch(x, later);
                 Vec distance = distance_of(load(x + i, span), centre);
-                sums[0] += distance;
+                sums[0] = added(distance, sums[0]);
                 sums[1] = fused(distance, distance, sums[1]);
             };
         });
@@ -202,7 +203,7 @@ template <class T> class Interleaved {
                 prefetch(x, later);
                 prefetch(dy, later);
                 Vec upstream = load(dy + i, span);
-                sums[0] += upstream;
+                sums[0] = added(upstream, sums[0]);
                 sums[1] = fused(upstream, load(x + i, span) - shift, sums[1]);
             };
         });
@@ -217,7 +218,8 @@ template <class T> class Interleaved {
     }
 
     template <class F> INLINE void for_pixels(int64_t sample, F f) const {
-        for (int64_t start = sample * length; start < (sample + 1) * length; start += width) f(start);
+        for (int64_t start = sample * length; start < (sample + 1) * length; start += width)
+            f(start);
     }
 };
 

@@ -12,7 +12,7 @@ INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 constexpr int64_t BYTES_AHEAD = 2048;
 
-// The address may lie past the array's end, which a prefetch allows and pointer arithmetic does not.
+// The address may lie past the array, which a prefetch allows and pointer arithmetic does not.
 template <class T> INLINE void prefetch(const T* p, int64_t ahead = BYTES_AHEAD / sizeof(T)) {
     for (size_t byte = 0; byte < LANES * sizeof(T); byte += CACHE_LINE) {
         __builtin_prefetch((const void*)((uintptr_t)p + ahead * sizeof(T) + byte), 0, 2);
@@ -117,8 +117,9 @@ constexpr int64_t COLUMNS_AT_ONCE = 4096;
 // memory, of which the hardware follows only a few.
 constexpr int64_t DEEP_BAND = 16, SHALLOW_BAND = 8;
 
-// K sums down each column of a matrix of T, whose rows lie `stride` apart. for_columns(column, span)
-// returns add(i, later, sums), which adds the terms at element i and prefetches element `later`.
+// K sums down each column of a matrix of T, whose rows lie `stride` apart.
+// for_columns(column, span) returns add(i, later, sums), which adds the terms at element i and
+// prefetches element `later`.
 template <class T, int K, class F>
 INLINE void sum_columns(int64_t rows, int64_t columns, int64_t stride, double* const (&out)[K],
                         F for_columns) {
@@ -135,7 +136,7 @@ INLINE void sum_columns(int64_t rows, int64_t columns, int64_t stride, double* c
                 int64_t i = top * stride + left + c;
                 // The next band is fetched in the order of its addresses, not that of the walk.
                 int64_t later = contiguous ? bottom * stride + c * band
-                                                : i + BYTES_AHEAD / 2 / int64_t(sizeof(T));
+                                           : i + BYTES_AHEAD / 2 / int64_t(sizeof(T));
                 const int64_t step = contiguous ? LANES : stride;
                 Vec sums[K] = {};
                 for (int k = 0; k < K && !fresh; k++) sums[k] = load(recent[k] + c, Whole{});
@@ -157,7 +158,9 @@ INLINE void sum_columns(int64_t rows, int64_t columns, int64_t stride, double* c
             }
         }
         for (int k = 0; k < K; k++) {
-            for (int64_t c = 0; c < n; c++) out[k][left + c] = restored(out[k][left + c], lost[k][c]);
+            for (int64_t c = 0; c < n; c++) {
+                out[k][left + c] = restored(out[k][left + c], lost[k][c]);
+            }
         }
     }
 }

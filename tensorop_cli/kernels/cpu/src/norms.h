@@ -60,7 +60,8 @@ template <class T, bool SMALLEST> struct Key {
     static void decode(const Bits* keys, int64_t n, double* out) {
         T values[COLUMNS_AT_ONCE];
         for (int64_t i = 0; i < n; i++) store_register(values + i, turned(keys[i]));
-        each(0, n, [&](int64_t i, auto span) INLINED { store(out + i, load(values + i, span), span); });
+        each(0, n,
+             [&](int64_t i, auto span) INLINED { store(out + i, load(values + i, span), span); });
     }
 };
 
@@ -87,7 +88,8 @@ template <class T> struct Norms {
     static constexpr auto add_magnitude = [](Vec sum, Vec v) INLINED { return sum + magnitude(v); };
     static constexpr auto add_square = [](Vec sum, Vec v) INLINED { return fused(v, v, sum); };
     static constexpr auto count_non_zero = [](Vec sum, Vec v) INLINED {
-        return sum + both(v, [](Doubles half) INLINED { return half != 0 ? Doubles{} + 1 : Doubles{}; });
+        return sum +
+               both(v, [](Doubles half) INLINED { return half != 0 ? Doubles{} + 1 : Doubles{}; });
     };
 
     // for_totals(index, span) returns step(sum, values) for those totals. Zeros must add nothing.
@@ -97,9 +99,9 @@ template <class T> struct Norms {
             if (after == 1) {
                 auto step = for_totals(b, Whole{});
                 totals[b] = sum_run<1>(reduced, [&](int64_t i, auto span, Vec* sums) INLINED {
-                    prefetch(block + i);
-                    sums[0] = step(sums[0], load(block + i, span));
-                }).of[0];
+                                prefetch(block + i);
+                                sums[0] = step(sums[0], load(block + i, span));
+                            }).of[0];
                 continue;
             }
             auto for_columns = [&](int64_t c, auto span) INLINED {
@@ -123,7 +125,8 @@ template <class T> struct Norms {
                 for (int64_t line = 0; after == 1 && line < n; line++) {
                     keys[line] = K::of_run(x + (first + line) * block_stride, reduced);
                 }
-                if (after > 1) K::of_columns(x + b * block_stride + first, reduced, n, row_stride, keys);
+                if (after > 1)
+                    K::of_columns(x + b * block_stride + first, reduced, n, row_stride, keys);
                 K::decode(keys, n, out + b * lines + first);
             }
         }

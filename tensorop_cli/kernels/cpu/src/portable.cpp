@@ -73,7 +73,8 @@ template <class Register> __attribute__((noinline)) Register load_bytes(const vo
     memcpy(&v, p, bytes);
     return v;
 }
-template <class Register> __attribute__((noinline)) void store_bytes(void* p, Register v, int bytes) {
+template <class Register>
+__attribute__((noinline)) void store_bytes(void* p, Register v, int bytes) {
     memcpy(p, &v, bytes);
 }
 template <class Register> INLINE void store_past_cache(void* p, Register v) {

@@ -68,7 +68,8 @@ template <class T> INLINE Doubles relative_power(Doubles x, Doubles log_scale, D
 template <class T> INLINE Vec log2_of(Vec x) { return {log2_of<T>(x.lo), log2_of<T>(x.hi)}; }
 
 template <class T> INLINE Vec relative_power(Vec x, Vec log_scale, Vec p) {
-    return {relative_power<T>(x.lo, log_scale.lo, p.lo), relative_power<T>(x.hi, log_scale.hi, p.hi)};
+    return {relative_power<T>(x.lo, log_scale.lo, p.lo),
+            relative_power<T>(x.hi, log_scale.hi, p.hi)};
 }
 
 }  // namespace

@@ -37,6 +37,8 @@ template <class Register> INLINE Register load_register(const void* p) {
     memcpy(&v, p, sizeof v);
     return v;
 }
-template <class Register> INLINE void store_register(void* p, Register v) { memcpy(p, &v, sizeof v); }
+template <class Register> INLINE void store_register(void* p, Register v) {
+    memcpy(p, &v, sizeof v);
+}
 
 }  // namespace

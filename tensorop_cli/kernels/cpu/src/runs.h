@@ -41,6 +41,7 @@ template <class T> class Runs {
             sum_gradients(unit, 1, &frame, &sums);
             t.sum_g[unit] = sums.of[0];
             t.sum_gh[unit] = sums.of[1];
+            settle_gradients(unit, unit + 1);
         }
     }
 
@@ -58,11 +59,13 @@ template <class T> class Runs {
                 slopes[i] = slope_of(t, frames[i], sums[i].of[0], sums[i].of[1]);
             }
             for (int64_t i = 0; i < count; i++) write_dx(first + i, slopes[i]);
+            settle_gradients(first, first + count);
         }
     }
 
   private:
     static constexpr int64_t MAX_BATCH = 16, BATCH_BYTES = 4096, CACHED_BYTES = 256 << 10;
+    static constexpr int64_t PLAIN_ROWS = 256;
 
     const Tile t;
     const int64_t length, units, width, batch;
@@ -135,7 +138,7 @@ template <class T> class Runs {
     template <class F> INLINE Moments measure_about(double centre, F distance_at) const {
         Sums<2> found = sum_run<2>(length, [&](int64_t i, auto span, Vec* sums) INLINED {
             Vec distance = distance_at(i, span);
-            sums[0] += distance;
+            sums[0] = added(distance, sums[0]);
             sums[1] = fused(distance, distance, sums[1]);
         });
         return moments_from(centre, found.of[0], found.of[1], length);
@@ -180,15 +183,19 @@ template <class T> class Runs {
             auto estimate = [=](int64_t i, auto span) INLINED {
                 prefetch(x + i, ahead);
                 return estimate_sum(load_singles(x + i, span) - line.shift, spread(line.gain),
-                                    spread(line.intercept), spread(cancellation_floor(line.intercept)));
+                                    spread(line.intercept),
+                                    spread(cancellation_floor(line.intercept)));
             };
             fill(out_of(unit) + c * t.plane, t.plane, t.streaming, exact, estimate);
         }
     }
 
-    INLINE void sum_gradients(int64_t first, int64_t count, const Frame* frames, Sums<2>* out) const {
+    INLINE void sum_gradients(int64_t first, int64_t count, const Frame* frames,
+                              Sums<2>* out) const {
         int64_t i = 0;
-        for (; in_pairs() && i + 2 <= count; i += 2) sum_row_gradients<2>(first + i, frames + i, out + i);
+        for (; in_pairs() && i + 2 <= count; i += 2) {
+            sum_row_gradients<2>(first + i, frames + i, out + i);
+        }
         for (; i < count; i++) {
             t.plane == 1 ? sum_row_gradients<1>(first + i, frames + i, out + i)
                          : sum_plane_gradients(first + i, frames[i], out + i);
@@ -201,7 +208,7 @@ template <class T> class Runs {
         const T *x = x_of(unit), *dy = dy_of(unit);
         const int64_t channel = first_channel(unit), length = this->length, width = this->width;
         const double* weights = t.weight;
-        double *dweight = t.dweight, *dbias = t.dbias, *lost = t.scratch;
+        double *dweight = t.dweight, *dbias = t.dbias, *scratch = t.scratch;
         Vec shift[ROWS], gain[ROWS], intercept[ROWS];
         for (int r = 0; r < ROWS; r++) {
             shift[r] = splat(frames[r].shift);
@@ -223,19 +230,34 @@ template <class T> class Runs {
                 products = r == 0 ? product : products + product;
                 upstreams = r == 0 ? upstream : upstreams + upstream;
             }
-            if (dweight) accumulate(dweight + c, lost + c, products, span);
-            if (dbias) accumulate(dbias + c, lost + width + c, upstreams, span);
+            if (dweight) accumulate(dweight + c, scratch + c, width, products, span);
+            if (dbias) accumulate(dbias + c, scratch + width + c, width, upstreams, span);
         });
         for (int r = 0; r < ROWS; r++) out[r] = {{found.of[2 * r], found.of[2 * r + 1]}};
     }
 
-    // Float64 has digits to spare for the rows of a tile of any narrower type.
+    // Terms of a narrower type leave float64 digits to spare, so some rows of them are summed
+    // plainly first, in the scratch that follows `lost`.
     template <class Span>
-    static INLINE void accumulate(double* sums, double* lost, Vec terms, Span span) {
-        if constexpr (std::is_same_v<T, double>) {
-            add_exactly(sums, lost, terms, span);
-        } else {
-            store(sums, load(sums, span) + terms, span);
+    static INLINE void accumulate(double* sums, double* lost, int64_t width, Vec terms, Span span) {
+        if constexpr (std::is_same_v<T, double>) return add_exactly(sums, lost, terms, span);
+        double* recent = lost + LOST_ROWS * width;
+        store(recent, load(recent, span) + terms, span);
+    }
+
+    // Empties those plain sums when due, now that the units from `begin` to `end` are in them.
+    INLINE void settle_gradients(int64_t begin, int64_t end) const {
+        if (std::is_same_v<T, double> || t.plane > 1) return;
+        const int64_t period = PLAIN_ROWS * t.groups;
+        if (end < units && begin / period == end / period) return;
+        double *gradients[] = {t.dweight, t.dbias}, *lost = t.scratch;
+        for (int k = 0; k < LOST_ROWS; k++) {
+            if (!gradients[k]) continue;
+            double* recent = lost + (LOST_ROWS + k) * width;
+            each(0, width, [&](int64_t c, auto span) INLINED {
+                add_exactly(gradients[k] + c, lost + k * width + c, load(recent + c, span), span);
+                store(recent + c, Vec{}, span);
+            });
         }
     }
 
@@ -249,7 +271,7 @@ template <class T> class Runs {
                 prefetch(x + i);
                 prefetch(dy + i);
                 Vec upstream = load(dy + i, span);
-                sums[0] += upstream;
+                sums[0] = added(upstream, sums[0]);
                 sums[1] = fused(upstream, within(load(x + i, span) - shift, span), sums[1]);
             });
             total.add_channel(t, channel + c, f, found.of[0], found.of[1]);
@@ -265,9 +287,8 @@ template <class T> class Runs {
             return write_dx(
                 unit * length, length, s,
                 [=](int64_t i, auto span) INLINED { return load(weights + i, span); },
-                [=, singles = t.singles](int64_t i, auto span) INLINED {
-                    return load_singles(singles + channel + i, span) * gain;
-                });
+                [=, singles = t.singles](int64_t i, auto span)
+                    INLINED { return load_singles(singles + channel + i, span) * gain; });
         }
         const int64_t piece = weights ? t.plane : length;
         for (int64_t c = 0; c * piece < length; c++) {
@@ -282,7 +303,8 @@ template <class T> class Runs {
 
     // scale_at gives the weight times the gain, in float32.
     template <class Weight, class Scale>
-    INLINE void write_dx(int64_t start, int64_t n, Slope s, Weight weight_at, Scale scale_at) const {
+    INLINE void write_dx(int64_t start, int64_t n, Slope s, Weight weight_at,
+                         Scale scale_at) const {
         const T *x = (const T*)t.x + start, *dy = (const T*)t.dy + start;
         const int64_t ahead = this->ahead;
         auto exact = [=](int64_t i, auto span) INLINED {
@@ -297,7 +319,8 @@ template <class T> class Runs {
             prefetch(dy + i, ahead);
             return estimate_gradient(load_singles(dy + i, span), scale_at(i, span),
                                      load_singles(x + i, span) - rest.shift, spread(rest.gain),
-                                     spread(rest.intercept), spread(cancellation_floor(rest.intercept)));
+                                     spread(rest.intercept),
+                                     spread(cancellation_floor(rest.intercept)));
         };
         fill((T*)t.out + start, n, t.streaming, exact, estimate);
     }

@@ -68,7 +68,8 @@ template <class T> INLINE Frame frame_of(const Tile& t, int64_t unit, Moments m)
 struct GradientSums {
     Total g, gh;
 
-    INLINE void add_channel(const Tile& t, int64_t channel, Frame f, double dy, double dy_distance) {
+    INLINE void add_channel(const Tile& t, int64_t channel, Frame f, double dy,
+                            double dy_distance) {
         double dy_h = (dy_distance - f.offset * dy) * f.gain;
         double weight = t.weight ? t.weight[channel] : 1;
         g.add(dy * weight);

@@ -16,6 +16,8 @@ INLINE Vec operator-(Vec a, Vec b) { return {a.lo - b.lo, a.hi - b.hi}; }
 INLINE Vec operator*(Vec a, Vec b) { return {a.lo * b.lo, a.hi * b.hi}; }
 INLINE void operator+=(Vec& a, Vec b) { a = a + b; }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return {fused(a.lo, b.lo, c.lo), fused(a.hi, b.hi, c.hi)}; }
+// a + b again, with the same result. Where adders also do the conversions, multipliers have time.
+INLINE Vec added(Vec a, Vec b) { return fused(a, splat(1), b); }
 INLINE double sum_lanes(Vec v) { return sum_lanes(v.lo + v.hi); }
 
 template <class F> INLINE Vec both(Vec v, F f) { return {f(v.lo), f(v.hi)}; }
@@ -53,7 +55,8 @@ INLINE Vec load(const double* p, Whole) {
 }
 INLINE Vec load(const double* p, Part part) {
     if (part.lanes <= LANES / 2) return {load_raw<Doubles>(p, part), Doubles{}};
-    return {load_register<Doubles>(p), load_raw<Doubles>(p + LANES / 2, Part{part.lanes - LANES / 2})};
+    return {load_register<Doubles>(p),
+            load_raw<Doubles>(p + LANES / 2, Part{part.lanes - LANES / 2})};
 }
 template <class Span> INLINE Floats load_singles(const float* p, Span span) {
     return load_raw<Floats>(p, span);
