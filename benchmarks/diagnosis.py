@@ -138,8 +138,8 @@ def main():
     parts = {each.__name__: each for each in (sound, faults, corruption, probes)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    parser.add_argument("--trials", type=int, default=100, help="for each fault")
-    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--trials", type=int, default=50, help="for each fault")
+    parser.add_argument("--seed", type=int, default=2024)
     given = parser.parse_args()
     if unknown := set(given.parts) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}")

@@ -240,7 +240,7 @@ def test_a_large_tensor_is_judged_in_full_within_the_budget(cli):
 
 
 def test_it_owns_up_to_rows_whose_bound_checks_little(cli):
-    np.save("x.npy", (rows_of((3, 256)) + [[0], [1e6], [10]]).astype(F32))
+    np.save("x.npy", (rows_of((3, 256)) + np.array([[0], [1e6], [10]])).astype(F32))
     cli("layernorm", "x.npy", "-o", "y.npy")
     assert "in 1 row the mean so dwarfs" in cli("layernorm", "x.npy", "--check=y.npy").stdout
     assert "dwarfs" not in cli("layernorm", "x.npy", "--check=y.npy", "--atol=1e-5").stdout

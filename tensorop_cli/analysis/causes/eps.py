@@ -41,7 +41,7 @@ def eps_value(sample: Sample, implied: Implied) -> Guesses:
     # Rows that disagree by more than their noise widen the uncertainty.
     scatter = math.sqrt(max(1.0, np.sum(((each - estimate) / noise) ** 2) / max(1, each.size - 1)))
     uncertainty = _STANDARD_ERRORS * scatter * float(noise.min() / np.sqrt(weights.sum()))
-    if not math.isfinite(estimate + uncertainty) or estimate < -2 * uncertainty:
+    if not math.isfinite(estimate + uncertainty):
         return
     estimate = max(estimate, 0.0)
     figures = {"estimate": estimate, "uncertainty": uncertainty}

@@ -37,12 +37,9 @@ def plain_errors(sample: Sample) -> Guesses:
         cause = Cause(
             UNKNOWN, f"{start} {1 + excess:.{digits}g} times the right one", freedom=freedom
         )
-        yield (
-            cause,
-            Expected(
-                want + excess * part, bound * abs(1 + excess) + rounding * np.abs(want - part)
-            ),
-        )
+        # The bias, and its share of the bound, are not stretched.
+        share = np.nan_to_num(np.abs(part) / (np.abs(part) + np.abs(want - part)), nan=1)
+        yield cause, Expected(want + excess * part, bound * (1 + share * (abs(1 + excess) - 1)))
     offset = multiple_of(np.ones_like(want))
     cause = Cause(UNKNOWN, f"every value is off by {offset:+.3g}", freedom=freedom)
     yield cause, Expected(want + offset, bound + rounding * abs(offset))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorop_cli.analysis.case import Case
-from tensorop_cli.analysis.causes.cause import Cause
+from tensorop_cli.analysis.causes.cause import Cause, Freedom
 from tensorop_cli.analysis.judging import judged_pieces
 from tensorop_cli.analysis.model import Given
 from tensorop_cli.analysis.p_norm import PNorm
@@ -64,9 +64,11 @@ def other_reductions(case: Case) -> Iterator[Rival]:
         rivals = (each for kind in (_other_groups, _other_formats) for each in kind(case, axis))
     else:
         return
-    # Rows of one element normalise to nothing, which many faults give.
-    is_norm = isinstance(subject.model, PNorm)
-    yield from (each for each in rivals if is_norm or each.subject.rows.width > 1)
+    for rival in rivals:
+        # Rows of one element normalise to nothing, as they do under several other faults.
+        is_vague = rival.subject.rows.width == 1
+        cause = rival.cause._replace(freedom=Freedom.ANY_NUMBER) if is_vague else rival.cause
+        yield rival._replace(cause=cause)
 
 
 def _other_axes(case: Case) -> Iterator[Rival]:
