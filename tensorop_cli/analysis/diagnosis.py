@@ -82,7 +82,7 @@ def _of_a_normalisation(sample: Sample, origin: Origin) -> Iterator[_Fit]:
     guessers = [formulas.affine_step, formulas.mean_not_subtracted, formulas.rstd_is_variance]
     if measures:
         guessers += [formulas.unbiased_variance, formulas.eps_outside_sqrt, formulas.unread_tail]
-        guessers += [formulas.padding_counted, overflow.typical_overflow]
+        guessers += [formulas.padding_counted, overflow.typical_overflow, accumulation.rounded_mean]
     fixed = _tried(sample, *(guesser(sample, origin) for guesser in guessers))
     yield from fixed
     # Errors within the bound may be rounding alone, to which a fitted guess could be bent.

@@ -145,7 +145,9 @@ class Normalisation(NamedTuple):
             return self._dx(arrays, h, shifted, measures)
         weight, bias = arrays.get("weight", 1.0), arrays.get("bias", _ZERO)
         y = h * weight + bias
-        relative = measures.rstd_error + (3 if "weight" in arrays else 2) * v
+        relative = (
+            measures.rstd_error + (2 + sum(name in arrays for name in ("weight", "bias"))) * v
+        )
         h_error = np.abs(h) * relative + (shifted + self.arithmetic.tiny)
         floor = v * np.abs(bias) + self.arithmetic.tiny
         return Expected(y, h_error * np.abs(weight) + v * np.abs(y) + floor)

@@ -114,7 +114,7 @@ class Places:
                 }
                 for axis in self._axes
             ],
-            "tail": tail._asdict() if tail and tail.length < tail.size else None,
+            "tail": tail._asdict() if tail and tail.length <= tail.size / 2 else None,
             "map": {
                 "rows": grid.rows,
                 "columns": grid.columns,

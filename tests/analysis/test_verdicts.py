@@ -162,3 +162,17 @@ def test_the_one_pass_variance_of_onnx_s_groupnorm_is_caught(tmp_path):
     y = peers.onnx_node("GroupNormalization", [x, ones, 0 * ones], num_groups=4)
     found = check(tmp_path, Problem("groupnorm", {"x": x}, {"groups": 4}), y)["y"]
     assert found["causes"][0]["id"] == "one-pass-variance"
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize(("mean", "expected"), [(0.5, []), (9, ["half-accumulation"])])
+def test_half_precision_statistics_pass_until_the_mean_is_large(tmp_path, dtype, mean, expected):
+    x, weight = normal((64, 768), mean, dtype=dtype), normal(768, 1, 0.3, dtype)
+    tensors, wide = (
+        {"x": x, "weight": weight, "bias": normal(768, 0, 0.3, dtype)[::-1]},
+        x.astype(F32),
+    )
+    centre, rstd = wide.mean(1)[:, None], (wide.var(1)[:, None] + 1e-5) ** -0.5
+    y = (x - centre.astype(dtype)) * rstd.astype(dtype) * weight + tensors["bias"]
+    found = check(tmp_path, Problem("layernorm", tensors, {}), {"y": y.astype(dtype)})["y"]
+    assert [cause["id"] for cause in found["causes"]] == expected

@@ -20,7 +20,7 @@ from tensorop_cli.analysis.causes.statistics import (
 from tensorop_cli.analysis.model import Expected
 from tensorop_cli.analysis.normalisation import Normalisation
 from tensorop_cli.analysis.p_norm import PNorm
-from tensorop_cli.analysis.precision import HALVES, PRECISIONS
+from tensorop_cli.analysis.precision import HALVES, PRECISIONS, rounded
 from tensorop_cli.analysis.sample import Sample
 from tensorop_cli.analysis.sums import half_sum, row_sum
 from tensorop_cli.analysis.wording import format_share
@@ -61,6 +61,17 @@ def typical_accumulation(sample: Sample, origin: Origin) -> Guesses:
         yield cause, _gradient_sums(sample, dtype, 1)
     else:
         yield cause, _statistics(sample, dtype, 1)
+
+
+def rounded_mean(sample: Sample, origin: Origin) -> Guesses:
+    m = sample.measures
+    for dtype in _halves(sample) if model_of(sample).centred else ():
+        mean = rounded(m.mean, dtype)
+        shift = format_share(float(np.nan_to_num(np.abs(mean - m.mean) * m.rstd).max()))
+        evidence = f"the values fit a mean rounded to {dtype}, off by up to {shift} of the spread"
+        cause = Cause(_ID, evidence, "keep the mean in float32 until it has been subtracted")
+        for variance in (m.variance, m.variance + (mean - m.mean) ** 2):
+            yield cause, expect_statistics(sample, mean, variance)
 
 
 def accumulated_statistics(sample: Sample, implied: Implied) -> Guesses:

@@ -44,7 +44,7 @@ def one_pass_variance(sample: Sample, origin: Origin, implied: Implied) -> Guess
         reach = (6 * roundoff + 3 * in_sums) * second_moment
         # One row that is wrong, among others as ill-conditioned that are not, is something else.
         measurable = ~(noise > roundoff * second_moment)
-        least = np.minimum(roundoff * second_moment, m.variance) / 50
+        least = np.minimum(roundoff * second_moment / 10, m.variance / 50)
         disturbed = ~(np.abs(variance - m.variance) < least)
         if disturbed[measurable].sum() < measurable.sum() / 4:
             continue

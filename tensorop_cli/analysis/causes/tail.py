@@ -51,4 +51,4 @@ def _is_unrelated(tally: Tally) -> bool:
         return False
     # Ranks, since stale memory holds NaNs and values of any size.
     ranks = [np.argsort(np.argsort(each)) for each in (got, want)]
-    return bool(abs(np.corrcoef(np.array(ranks))[0, 1]) < min(0.5, 0.05 + 3 / np.sqrt(got.size)))
+    return bool(np.abs(np.corrcoef(np.array(ranks))).min() < min(0.5, 0.05 + 3 / np.sqrt(got.size)))
