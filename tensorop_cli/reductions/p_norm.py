@@ -28,7 +28,7 @@ class PNorm(NamedTuple):
         kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(domain))
         return Work(
             domain,
-            self.axes,
+            self.axes if shape else (0,),
             {"x": Operand(domain, dtype if dtype.is_float else FLOAT64, any_strides=True)},
             {"y": Operand(kept, FLOAT64)},
             fused=Pass(("x",), ("y",), self._whole),
@@ -40,7 +40,11 @@ class PNorm(NamedTuple):
         arrays["y"] = norm_of(self._gather(kernels, arrays, known), self.p)
 
     def _gather(self, kernels: Kernels, arrays: Arrays, known: tuple[State, ...]) -> PowerSums:
-        x = self._in_three_axes(arrays["x"])
+        sums = self._sums(kernels, self._in_three_axes(arrays["x"]))
+        # Flat, since tiles that merge may part the kept axes differently into before and after.
+        return PowerSums._make(None if each is None else each.reshape(-1) for each in sums)
+
+    def _sums(self, kernels: Kernels, x: Array) -> PowerSums:
         if self.signed:
             return PowerSums(widened(x).max(axis=1) if self.p > 0 else widened(x).min(axis=1))
         if self.count_from is not None:

@@ -6,10 +6,14 @@ import h5py
 import numpy as np
 import oracle
 import pytest
-from accuracy_cases import CASES, QUICK
+from accuracy_cases import BACKWARD, CASES, FORWARD, PS, QUICK, Case
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from op_support import KERNELS, call, recorded, run_to_arrays, save
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*integers past 2\\^53")
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "error::UserWarning", "ignore:.*integers past 2\\^53"
+)
 
 FOR_EVERY_KERNEL = {case.id for case in QUICK}
 
@@ -88,3 +92,38 @@ def test_weight_gradients_that_climb_for_many_rows_and_then_cancel(kernel, memor
     )
     # Each term has its opposite, so the sums are 0. The terms' root mean square is about 1.
     assert np.abs([result.dweight, result.dbias]).max() <= 2.0**-10 * 2.0**-23
+
+
+@settings(max_examples=150)
+@given(data=st.data())
+def test_any_shape_in_ragged_tiles(data):
+    """A last tile may be one element thick, on any axis."""
+    op = data.draw(st.sampled_from(["norm", "norm", "norm", *FORWARD, *BACKWARD]))
+    shape = tuple(data.draw(st.lists(st.integers(1, 11), min_size=2, max_size=3)))
+    axes = st.integers(0, len(shape) - 1)
+    if op == "norm":
+        dims = tuple(data.draw(st.sets(axes, min_size=1)))
+        flags = {"dim": dims, "p": data.draw(st.sampled_from(PS))}
+    elif "groupnorm" in op:
+        flags = {"groups": shape[1], "format": data.draw(st.sampled_from(["nchw", "nhwc"]))}
+    else:
+        flags = {"axis": data.draw(axes)}
+    storage = data.draw(st.sampled_from(["contiguous", "fortran", "padded"]))
+    x, keywords = Case("ragged", op, "f32", shape, flags, storage=storage).arguments()
+    kernel, memory = data.draw(st.sampled_from(KERNELS)), data.draw(st.integers(1024, 8192))
+    oracle.check(op, x, keywords, call(op, x, **keywords, kernel=kernel, memory=memory))
+
+
+@pytest.mark.parametrize("p", [1, 2, 2.5, np.inf])
+def test_columns_whose_last_tile_is_one_row(cli, p):
+    x = np.random.default_rng(0).normal(size=(65, 1024)).astype(np.float32)
+    with h5py.File("x.h5", "w") as file:
+        file.create_dataset("x", data=x, chunks=(8, 1024))
+    _, outputs = run_to_arrays(cli, "norm", "x.h5", "--dim", 0, "--p", p, "--memory", "1MiB")
+    oracle.check("norm", x, {"dim": 0, "p": p}, outputs["y"])
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("value", [-1.5e299, 3e-300, 2.5])
+def test_the_norm_of_a_scalar_is_its_magnitude(kernel, value):
+    assert call("norm", np.array(value), kernel=kernel) == abs(value)
