@@ -154,6 +154,12 @@ class Journal(ExitStack):
         with self._using():
             return self._has("writes", place) and not self._version(place).reached
 
+    def was_altered(self, place: Place) -> bool:
+        """Whether another program has written the file since an earlier run wrote here."""
+        with self._using():
+            is_ours = self._version(place).number > 0
+            return not is_ours and self._has("writes", place) and os.path.exists(place.path)
+
     def claim(self, place: Place) -> None:
         """Notes only that the batch writes here."""
         with self._using(), self._db:

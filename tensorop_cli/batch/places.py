@@ -59,6 +59,15 @@ def read_of(ref: str) -> Read | None:
     return Read(ref, path, tuple(_place(real, key, is_zarr) for key in keys))
 
 
+def is_alias(place: Place) -> bool:
+    """Whether it is an HDF5 key that stands for some other place."""
+    if not place.key or format_by_suffix(place.path) in ("NPZ", "safetensors"):
+        return False
+    from tensorop_cli.store.formats.hdf5_links import is_indirect
+
+    return os.path.isfile(place.path) and is_indirect(place.path, place.key)
+
+
 def real_path(path: str) -> str:
     """`os.path.realpath`, which looks at each folder only once. No job changes a folder."""
     folder, name = os.path.split(path)

@@ -63,6 +63,7 @@ class Publisher:
         self._records: IO[bytes]
         """Those of the waiting jobs."""
         self._due = 0.0
+        self._warned: set[str] = set()
         self._last_flush = monotonic()
 
     @property
@@ -72,6 +73,11 @@ class Publisher:
     @property
     def is_crowded(self) -> bool:
         return self._stagings.folders > _MAX_FOLDERS
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._listener.warn(message)
 
     def leave_folders(self) -> None:
         """Only while no job is under way."""

@@ -68,7 +68,11 @@ class Rehearsal(Publisher):
         for target, place in () if "error" in record else made:
             layout = layouts.get(target.name, {})
             size, suffix = layout.get("bytes"), None
-            if size is not None and size <= _MAX_BLANK_BYTES:
+            # A line must say how to read these back, and a blank file would not make it.
+            is_untyped = target.format == "raw" or (
+                layout.get("dtype") == "bfloat16" and target.format in ("NPY", "NPZ")
+            )
+            if size is not None and size <= _MAX_BLANK_BYTES and not is_untyped:
                 suffix = f"@{layout['dtype']}:({','.join(map(str, layout['shape']))})"
             version = job.receipt.version if job.receipt else "unknown"
             self._planned.put(place, _Planned(job.line.number, version, suffix, size or 0))

@@ -13,7 +13,7 @@ from tensorop_cli.batch.crews import Crew
 from tensorop_cli.batch.jobs import Call, Done, Job, Task, failed, skipped
 from tensorop_cli.batch.journal import Journal, digest
 from tensorop_cli.batch.lines import Line
-from tensorop_cli.batch.places import Place, PlaceMap, place_of, read_of, real_path
+from tensorop_cli.batch.places import Place, PlaceMap, is_alias, place_of, read_of, real_path
 from tensorop_cli.batch.publisher import Publisher
 from tensorop_cli.core.errors import TensorOpError, as_error
 from tensorop_cli.store.parcels import Outbox
@@ -54,6 +54,11 @@ class Scheduler:
                 return
             self._publisher.leave_folders()
         job = self._job(line, call)
+        # Names cannot tell which lines an alias meets, so it waits for all, and all wait for it.
+        writes_alias = any(map(is_alias, job.writes))
+        is_under_way = self._window or self._publisher.is_holding
+        if writes_alias or (is_under_way and any(map(is_alias, job.read_places))):
+            self.finish()
         earlier = list(self._writers.meeting((*job.read_places, *job.writes)))
         if call.plot and self._window:
             earlier.append(self._window[-1])
@@ -65,6 +70,8 @@ class Scheduler:
             self._writers.put(place, job)
         self._window.append(job)
         self._advance(0)
+        if writes_alias:
+            self.finish()
         limit = max(_LEAST_LINES_AHEAD, _LINES_AHEAD_PER_TASK * self._crew.capacity)
         while len(self._window) >= limit and not self.stopped:
             self._advance(_PATIENCE_S)
@@ -135,6 +142,10 @@ class Scheduler:
                     for target, path, place in zip(call.targets, job.paths, job.writes, strict=True)
                     if journal.may_replace(place)
                 )
+                for path in {place.path for place in job.writes if journal.was_altered(place)}:
+                    publisher.warn_once(
+                        f"{path} is not as the batch left it, and its outputs there are replaced"
+                    )
         if call.plot and self._journal is not None:
             # A comparison is always run again, and then replaces its own picture.
             picture = Place(real_path(os.path.expanduser(call.plot)))

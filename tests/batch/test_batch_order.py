@@ -240,3 +240,28 @@ def test_outputs_in_many_folders_hold_few_files_open(cli, monkeypatch):
     assert batch(cli, [f"norm x.npy -o {number}/y.npy" for number in range(40)])[0] == 0
     assert max(counts) - min(counts) < 8
     assert not list(Path().rglob(".tensorop-tmp"))
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("g/x", "k.h5:soft/x"),
+        ("soft/x", "k.h5:g/x"),
+        ("g/x", "other.h5:far"),
+        ("g/x", "other.h5:v"),
+    ],
+)
+def test_a_line_finds_new_values_under_any_of_their_names(
+    cli, shuffled, long_wait, written, read, jobs
+):
+    (x,) = save_inputs("x.npy")
+    with h5py.File("k.h5", "w") as file, h5py.File("other.h5", "w") as other:
+        file["g/x"], file["soft"] = -x, h5py.SoftLink("/g")
+        other["far"] = h5py.ExternalLink("k.h5", "g/x")
+        layout = h5py.VirtualLayout(x.shape, x.dtype)
+        layout[:] = h5py.VirtualSource("k.h5", "g/x", x.shape)
+        other.create_virtual_dataset("v", layout)
+    lines = [f"reshape x.npy --to 4,6 -f -o k.h5:{written}", f"reshape {read} --to 4,6 -o n.npy"]
+    assert batch(cli, lines, "--jobs", jobs)[0] == 0
+    assert (load("n.npy") == x).all()

@@ -232,3 +232,13 @@ def test_a_file_that_is_no_journal_is_left_alone(cli, path):
     before = contents()
     assert cli("batch", "jobs.txt", "--journal", path).code == 3
     assert contents() == before
+
+
+def test_replacing_what_another_program_put_there_gets_a_warning(cli):
+    save_inputs("x.npy")
+    batch(cli, ["norm x.npy -o a.npy", "norm x.npy -o b.npy"])
+    np.save("a.npy", np.arange(3))
+    os.remove("b.npy")
+    warnings = cli("batch", "jobs.txt", "--resume").stderr.splitlines()
+    assert len(warnings) == 1
+    assert "a.npy is not as the batch left it" in warnings[0]

@@ -114,8 +114,10 @@ class Hdf5Output(Output):
         for parcel in self.parcels:
             with h5py.File(parcel.staged, "r", locking=False) as file:
                 for target in parcel.layouts:
-                    key = encode(target.key or "")
-                    h5py.h5o.copy(file.id, key, merged.id, key, lcpl=_link_settings(target))
+                    key = target.key or ""
+                    group, rest = _deepest_group(merged, key)
+                    links = _link_settings(target)
+                    h5py.h5o.copy(file.id, encode(key), group.id, encode(rest), lcpl=links)
         merged.close()
 
     def confirm(self) -> None:
@@ -234,6 +236,13 @@ def _follow(group: Any, name: str) -> Any:
         return group[encode(name)]
     except LIBRARY_ERRORS:
         return None
+
+
+def _deepest_group(file: Any, key: str) -> tuple[Any, str]:
+    """And the rest of the key. HDF5 cannot copy an object to a path that has a soft link in it."""
+    name, slash, rest = key.partition("/")
+    group = _follow(file, name) if slash else None
+    return (file, key) if group is None else _deepest_group(group, rest)
 
 
 def _link(file: Any, target: Target, dataset: Any) -> None:

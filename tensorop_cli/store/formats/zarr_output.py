@@ -119,7 +119,10 @@ class ZarrOutput(Output):
                     raise InputError(f"cannot write {target.ref}: {where} exists, and is not Zarr")
                 return key, False
             if depth < len(parts) and node["node_type"] == "array":
-                raise InputError(f"cannot write {target.ref}: {where} is an array, not a group")
+                raise InputError(
+                    f"cannot write {target.ref}: {where} is an array, not a group",
+                    "Write to another store, or under another key.",
+                )
             if depth == len(parts) and node["node_type"] == "group":
                 raise InputError(
                     f"{target.ref} is a group, and only a tensor can be replaced",
