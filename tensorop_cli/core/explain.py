@@ -3,9 +3,9 @@
 from itertools import combinations, product
 from math import gcd, prod
 
-from tensorop_cli.core.layout import Layout, PartialShape, Shape
+from tensorop_cli.core.layout import AnyLayout, Layout, PartialShape, Shape
 from tensorop_cli.core.text import format_axes, format_bytes
-from tensorop_cli.core.views import blocking_seams, permuted
+from tensorop_cli.core.views import Seam, blocking_seams, permuted
 
 _MAX_ENUMERATED = 4096
 
@@ -77,16 +77,24 @@ def describe_origin(layout: Layout) -> str:
 
 
 def why_no_view(layout: Layout, shape: Shape) -> str:
+    reasons = why_no_merge(layout, blocking_seams(layout, shape))
+    return (
+        f"{reasons}; this is {describe_origin(layout)}; a copy costs {format_bytes(layout.nbytes)}"
+    )
+
+
+def why_no_merge(layout: AnyLayout, seams: list[Seam]) -> str:
+    assert layout.shape is not None and layout.strides is not None
     reasons = []
-    for outer, inner in blocking_seams(layout, shape):
+    for outer, inner in seams:
         stride, size = layout.strides[inner], layout.shape[inner]
+        assert size is not None
         reasons.append(
             f"axes {outer} and {inner} cannot merge, because axis {outer} has stride "
             f"{layout.strides[outer]} and would need {stride * size} "
             f"(axis {inner}'s stride {stride} x its size {size})"
         )
-    origin, cost = describe_origin(layout), format_bytes(layout.nbytes)
-    return "; ".join([*reasons, f"this is {origin}", f"a copy costs {cost}"])
+    return "; ".join(reasons)
 
 
 def aligned_shapes(shape: PartialShape, target: PartialShape, marked: list[int]) -> str:

@@ -1,12 +1,20 @@
 """The layout algebra: new layouts over the same storage. Callers have checked the arguments."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from math import inf, prod
 from types import EllipsisType
 from typing import NamedTuple
 
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.layout import Layout, Shape, check_limits, dense_strides
+from tensorop_cli.core.layout import (
+    Layout,
+    PartialLayout,
+    PartialShape,
+    Shape,
+    check_limits,
+    dense_strides,
+)
 from tensorop_cli.core.text import format_shape, plural
 
 Index = tuple[int | slice | EllipsisType | None, ...]
@@ -46,6 +54,27 @@ def blocking_seams(layout: Layout, shape: Shape) -> list[Seam]:
         if layout.strides[outer] != layout.strides[inner] * layout.shape[inner]
         and elements_inside[outer] not in boundaries
     ]
+
+
+def certain_seams(layout: PartialLayout, shape: PartialShape) -> list[Seam]:
+    """The seams among the last axes that block a view whatever the unknown sizes are, 0 aside."""
+    if layout.shape is None or layout.strides is None:
+        return []
+    own, wanted = _known_tail(layout.shape), _known_tail(shape)
+    first = len(layout.shape) - len(own)
+    tail = Layout(layout.dtype, own, layout.strides[first:])
+    # An unknown size of the target may put a boundary at any seam outside it, unless it is first.
+    reach = prod(wanted) if len(wanted) < len(shape) - 1 else inf
+    return [
+        Seam(first + outer, first + inner)
+        for outer, inner in blocking_seams(tail, (1, *wanted))
+        if prod(own[outer + 1 :]) < reach
+    ]
+
+
+def _known_tail(shape: PartialShape) -> Shape:
+    known = takewhile(lambda size: size is not None, reversed(shape))
+    return tuple(size for size in known if size is not None)[::-1]
 
 
 def reshaped(layout: Layout, shape: Shape) -> Layout | None:

@@ -3,10 +3,10 @@
 from math import prod
 
 from tensorop_cli.core.errors import InputError, NoViewError
-from tensorop_cli.core.explain import why_no_view
+from tensorop_cli.core.explain import why_no_merge, why_no_view
 from tensorop_cli.core.layout import Layout, PartialLayout, PartialShape, dense_layout
 from tensorop_cli.core.text import format_shape
-from tensorop_cli.core.views import reshaped
+from tensorop_cli.core.views import certain_seams, reshaped
 from tensorop_cli.ops.op import Call, Inference, Op, layout_inference
 from tensorop_cli.ops.params import Param, choice
 from tensorop_cli.ops.target_shape import TO, TO_FROM, target_shape
@@ -19,24 +19,30 @@ def _infer(call: Call) -> Inference:
         shape = _completed(x.shape, _with_copied_sizes(call, shape, notes))
     y = dense_layout(x.dtype, shape)
     is_view: bool | None = True
+    obstacle = None
     if x.contiguous:
         y = y._replace(offset=x.offset)
         notes.append("view: x is contiguous, so any shape of as many elements is a view")
-    elif not isinstance(x, Layout) or not isinstance(y, Layout):
+    elif isinstance(x, Layout) and isinstance(y, Layout):
+        if as_view := reshaped(x, y.shape):
+            y = as_view
+            notes.append("view: the strides let every axis that merges join the next")
+        else:
+            obstacle = why_no_view(x, y.shape)
+    elif isinstance(x, PartialLayout) and shape and (seams := certain_seams(x, shape)):
+        obstacle = why_no_merge(x, seams)
+    else:
         y, is_view = PartialLayout(x.dtype, shape), None
         notes.append("view or copy: that depends on what is still unknown")
-    elif as_view := reshaped(x, y.shape):
-        y = as_view
-        notes.append("view: the strides let every axis that merges join the next")
-    elif call.params["copy"] == "never":
-        raise NoViewError(
-            f"no view of shape {format_shape(shape)} exists: {why_no_view(x, y.shape)}",
-            "Drop --copy never to allow the copy.",
-        )
-    else:
-        is_view = False
-        notes.append(f"copy: {why_no_view(x, y.shape)}")
 
+    if obstacle is not None:
+        if call.params["copy"] == "never":
+            raise NoViewError(
+                f"no view of shape {format_shape(shape)} exists: {obstacle}",
+                "Drop --copy never to allow the copy.",
+            )
+        is_view = False
+        notes.append(f"copy: {obstacle}")
     if call.params["copy"] == "never" and call.out_dtype not in (None, x.dtype):
         raise NoViewError(
             f"no view exists: --out-dtype converts {x.dtype} to {call.out_dtype}",

@@ -1,5 +1,6 @@
 """With sizes unknown, inference gives what it can and still rejects what is already wrong."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -130,3 +131,16 @@ def test_hiding_sizes_never_changes_an_answer(cli, axes, rank_hidden, steps):
         if output["strides"] and 0 not in truth["shape"]:
             moving = [axis for axis, size in enumerate(truth["shape"]) if size > 1]
             assert [output["strides"][a] for a in moving] == [truth["strides"][a] for a in moving]
+
+
+@settings(max_examples=100)
+@given(
+    order=st.permutations(range(3)), target=st.sampled_from(["24", "2,12", "6,4", "4,3,2", "2,3,4"])
+)
+def test_with_an_unknown_batch_a_copy_is_foreseen_as_numpy_would_make_it(cli, order, target):
+    batch = np.empty((5, 2, 3, 4), np.int8).transpose(0, *(axis + 1 for axis in order))
+    is_view = np.shares_memory(batch, batch.reshape(5, *map(int, target.split(","))))
+    layout = f"i8[?,{','.join(map(str, batch.shape[1:]))}]:{batch.strides}"
+    assert cli("reshape", layout, "--to", f"-1,{target}", "--copy", "never").code == int(
+        not is_view
+    )
