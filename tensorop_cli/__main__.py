@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from typing import NoReturn
 
 
@@ -15,7 +16,9 @@ def start() -> NoReturn:
     try:
         main()
     finally:
-        gc.freeze()  # Spares the interpreter a last collection of everything.
+        # Spares the interpreter a last collection. HDF5 crashes at exit if that leaves it handles.
+        if "h5py" not in sys.modules:
+            gc.freeze()
 
 
 if __name__ == "__main__":

@@ -62,6 +62,10 @@ def parse(parser: TyperCommand, words: Sequence[str]) -> Given:
         given = parser.make_context(f"tensorop {parser.name}", hidden).params
     except TyperException as error:
         raise usage_error(error, f"tensorop {parser.name}", parser.epilog) from None
+    for each in parser.params:
+        # The last would win, where the user may mean them all.
+        if each.metavar == "AXES" and [w.partition("=")[0] for w in words].count(each.opts[0]) > 1:
+            raise InputError(f"{each.opts[0]} is given twice", "List the axes in one, as in 0,2.")
     return {name: _revealed(value) for name, value in given.items()}
 
 

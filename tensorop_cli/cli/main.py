@@ -27,6 +27,10 @@ def main() -> NoReturn:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     sys.unraisablehook = _interrupt_again
+    # Python leaves None for a stream that the shell has closed.
+    for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, stream) is None:
+            setattr(sys, stream, open(os.devnull, mode))  # noqa: SIM115
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
@@ -37,6 +41,8 @@ def main() -> NoReturn:
 
         clear_after_interrupt()
         print_message("error", "interrupted")
+        # Dask's exit handlers print tracebacks about a cluster that was stopped half-made.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         code = INTERRUPTED
     except OSError as error:
         # What standard output would not take must not be tried again at exit.

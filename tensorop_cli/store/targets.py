@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tensorop_cli.core.dtypes import find_dtype
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import format_list
+from tensorop_cli.store.reference import cuts, parse_suffix
 
 STDOUT = "-"
 COMPRESSIONS = ("gzip", "lzf", "zstd")
@@ -67,6 +68,7 @@ def _resolve(spec: str, names: Sequence[str]) -> list[Target]:
     key = key or ""
     if format_name in _NESTED and {".", ".."} & set(key.split("/")):
         raise InputError(f"the key {key!r} cannot hold '.' or '..' as a part")
+    _refuse_suffix(key)
     is_group = key == "" or key.endswith("/")
     key = (re.sub("/+", "/", key) if format_name in _NESTED else key).lstrip("/")
     chosen = [name] if name else names if is_group else names[:1]
@@ -75,6 +77,21 @@ def _resolve(spec: str, names: Sequence[str]) -> list[Target]:
         Target(each, f"{path}:{full}", path, full, format_name)
         for each, full in zip(chosen, keys, strict=True)
     ]
+
+
+def _refuse_suffix(key: str) -> None:
+    """A key that reads as a slice or a dtype of another would hide that reading from then on."""
+    for _, rest in cuts(key, "@["):
+        try:
+            suffix = parse_suffix(rest)
+        except InputError:
+            continue
+        if suffix.dtype is not None:
+            raise InputError(f"the output key {key!r} ends in a dtype", "Use --out-dtype.")
+        if suffix.indices:
+            raise InputError(
+                f"the output key {key!r} ends in a slice", "An output is a whole tensor: rename it."
+            )
 
 
 def _split_name(spec: str, names: Sequence[str]) -> tuple[str | None, str]:

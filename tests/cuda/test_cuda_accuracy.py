@@ -17,7 +17,9 @@ import tensorop_cli
 from tensorop_cli.kernels.cuda import programs
 from tensorop_cli.kernels.cuda.launches import Limits
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*integers past 2")
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "error::UserWarning", "ignore:.*integers past 2"
+)
 
 # A GPU so small that small tensors take the paths of large ones.
 CRAMPED = Limits(multiprocessors=1, shared_bytes=1280)

@@ -70,6 +70,9 @@ MISTAKES = [
     ("chain x.npy 'permute --dims 2,1,0' 'layernorm --weight w13.npy'", ["step 2", "13", "3"]),
     ("chain x.npy 'transpose --dims 2,1,0'", ["step 1", "transpose", "permute"]),
     ("chain x.npy 'norm -o y.npy'", ["step 1", "-o"]),
+    ("norm x.npy --dim 0 --dim=1", ["--dim", "twice"]),
+    ("norm x.npy -o acts.h5:block3/x[0]", ["block3/x[0]", "slice"]),
+    ("norm x.npy -o new.npz:y@f16", ["y@f16", "--out-dtype"]),
 ]
 
 

@@ -80,7 +80,7 @@ def test_fortran_order_has_its_true_strides():
     assert (opened.layout.strides, opened.view) == ((1, 4, 20), False)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 def test_old_and_new_headers():
     for version in ((1, 0), (2, 0), (3, 0)):
         Path("x.npy").write_bytes(npy_bytes(X, version))

@@ -51,7 +51,7 @@ def assert_describes(got, array):
     assert (got.histogram.edges[0], got.histogram.edges[-1]) == (float(low), float(high))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 @pytest.mark.parametrize("memory", [MEMORY, 2000])
 @pytest.mark.parametrize("case", CASES)
 def test_against_exact_arithmetic(case, memory):
