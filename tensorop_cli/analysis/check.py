@@ -11,12 +11,12 @@ from tensorop_cli.analysis.causes.cause import UNKNOWN
 from tensorop_cli.analysis.compare import tolerance_record, with_data
 from tensorop_cli.analysis.diagnosis import diagnose
 from tensorop_cli.analysis.judging import Rule
-from tensorop_cli.analysis.precision import coarser
+from tensorop_cli.analysis.precision import HALVES, PRECISIONS, coarser
 from tensorop_cli.analysis.rows import host_runtime
 from tensorop_cli.analysis.stages import Stage
 from tensorop_cli.analysis.subject import Subject
 from tensorop_cli.analysis.tolerance import Tolerance
-from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.dtypes import DTYPES, DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import format_list, format_shape
 from tensorop_cli.engine.job import Inferred
@@ -24,6 +24,8 @@ from tensorop_cli.engine.record import Record, input_record
 from tensorop_cli.engine.runtime import Progress, Runtime
 from tensorop_cli.store.reader import Input, Reader
 from tensorop_cli.store.tensor import Tensor
+
+_KEYS_NAMED = 5
 
 
 def check(
@@ -34,17 +36,39 @@ def check(
     progress: Progress | None,
 ) -> Record:
     """The fields that `--check` adds to a job's record."""
-    dumps = _open_dumps(specs, list(inferred.outputs), reader)
+    warnings: list[str] = []
+    dumps = _open_dumps(specs, list(inferred.outputs), reader, warnings)
     for each in (*inferred.inputs, *dumps.values()):
         with_data(each)
     with host_runtime(inferred.job.settings.memory) as runtime, np.errstate(all="ignore"):
         checker = _Checker(inferred, dumps, tolerance, runtime, progress)
         found = {name: checker.verdict(name) for name in dumps}
+    warnings += [text for each in dumps.values() for text in each.warnings]
+    warnings += [_leniency(name, each) for name, each in found.items() if _is_lenient(name, each)]
     return {
         "status": "ok" if all(each["match"] for each in found.values()) else "mismatch",
         "check": found,
-        "warnings": list(dict.fromkeys(text for each in dumps.values() for text in each.warnings)),
+        "warnings": list(dict.fromkeys(warnings)),
     }
+
+
+def _is_lenient(name: str, verdict: Record) -> bool:
+    """Whether a half-precision sum over rows passed with an error of several ULP."""
+    if name not in ("dweight", "dbias") or not verdict["match"] or not verdict["max_abs"]:
+        return False
+    tolerance, largest = verdict["tolerance"], verdict["max_abs"]
+    dtype = DTYPES[tolerance["dtype"]]
+    if tolerance["source"] != "derived" or dtype not in HALVES:
+        return False
+    return bool(largest["error"] > 8 * PRECISIONS[dtype].roundoff * abs(largest["want"]))
+
+
+def _leniency(name: str, verdict: Record) -> str:
+    return (
+        f"{name} is off by up to {verdict['max_abs']['error']:.3g}, and passes because the bound "
+        f"allows for sums kept in {verdict['tolerance']['dtype']}; for a kernel that sums in "
+        "float32, set a tighter limit with --rtol and --atol"
+    )
 
 
 class _Checker:
@@ -139,10 +163,12 @@ class _Checker:
             )
 
 
-def _open_dumps(specs: Sequence[str], names: list[str], reader: Reader) -> dict[str, Input]:
+def _open_dumps(
+    specs: Sequence[str], names: list[str], reader: Reader, warnings: list[str]
+) -> dict[str, Input]:
     dumps: dict[str, Input] = {}
     for spec in specs:
-        for name, dump in _opened(spec, names, reader).items():
+        for name, dump in _opened(spec, names, reader, warnings).items():
             if name in dumps:
                 raise InputError(
                     f"--check gives {name} twice: {dumps[name].ref} and {dump.ref}",
@@ -152,7 +178,7 @@ def _open_dumps(specs: Sequence[str], names: list[str], reader: Reader) -> dict[
     return {name: dumps[name] for name in names if name in dumps}
 
 
-def _opened(spec: str, names: list[str], reader: Reader) -> dict[str, Input]:
+def _opened(spec: str, names: list[str], reader: Reader, warnings: list[str]) -> dict[str, Input]:
     """As with `-o`, a tensor is the main output, and a container holds outputs by name."""
     name, equals, ref = spec.partition("=")
     paths = (spec, spec.partition(":")[0], os.path.dirname(spec))
@@ -164,5 +190,11 @@ def _opened(spec: str, names: list[str], reader: Reader) -> dict[str, Input]:
     entries = {e.key.removeprefix(listing.group): e for e in listing.entries} if listing else {}
     held = [each for each in ([name] if name else names) if each in entries]
     if listing and held:
+        if not name and (others := [key for key in entries if key not in names]):
+            more = f" and {len(others) - _KEYS_NAMED:,} more" * (len(others) > _KEYS_NAMED)
+            warnings.append(
+                f"of {ref}, {', '.join(others[:_KEYS_NAMED])}{more} went unchecked: "
+                f"the outputs are named {format_list(names)}"
+            )
         return {each: listing.open(entries[each]) for each in held}
     return {name or names[0]: reader.open(ref)}

@@ -24,10 +24,13 @@ from tensorop_cli.analysis.precision import HALVES, PRECISIONS, rounded
 from tensorop_cli.analysis.sample import Sample
 from tensorop_cli.analysis.sums import half_sum, row_sum
 from tensorop_cli.analysis.wording import format_share
-from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.dtypes import FLOAT32, DType
 from tensorop_cli.store.tensor import HostArray
 
-_ID, _FIX = "half-accumulation", "accumulate in float32, and round once at the end"
+_ID, _FIX = (
+    "half-accumulation",
+    "convert to float32 first, accumulate in it, and round once at the end",
+)
 
 
 class _Likeness(NamedTuple):
@@ -43,7 +46,10 @@ class _Likeness(NamedTuple):
         least, most = (format_share(float(f(np.abs(self.errors)))) for f in (np.min, np.max))
         extent = most if least == most else f"{least} to {most}"
         how = f"fall {extent} short" if (self.errors < 0).all() else f"are off by up to {most}"
-        evidence = f"the sums of {what} {how}, as sums of {self.terms:,} terms do in {self.dtype}"
+        like = "as" if self.exact else "about as"
+        evidence = (
+            f"the sums of {what} {how}, {like} sums of {self.terms:,} terms do in {self.dtype}"
+        )
         return Cause(_ID, evidence, _FIX, Freedom.ROUND_NUMBER if self.exact else Freedom.EVERY_ROW)
 
 
@@ -144,6 +150,12 @@ def _like_half_sums(terms: HostArray, observed: Estimate, dtype: DType) -> _Like
     # How large the running sums get: signed terms mostly cancel.
     running = np.minimum(1, (np.abs(total) + np.sqrt(row_sum(terms**2))) / size)
     last_roundings = 5 * v * running + 3 * noise
+    # Errors of the right size prove little alone. Half sums also stall, or are half values.
+    stalls = len(terms) >= 8 and (errors < 0).all()
+    has_marks = stalls or any(
+        _are_values_of(dtype, observed.value[usable] / n, observed.noise[usable] / n)
+        for n in (1, terms.shape[1])
+    )
     likeness = None
     for lanes in _lanes(terms.shape[1]):
         simulated = (half_sum(terms, dtype, lanes) - total) / size
@@ -156,12 +168,18 @@ def _like_half_sums(terms: HostArray, observed: Estimate, dtype: DType) -> _Like
         if (gap <= last_roundings).all() and np.median(gap) < chance:
             return _Likeness(errors / running, terms.shape[1], dtype, len(terms) > 2)
         if (
-            np.mean(gap <= np.abs(simulated) / 2 + 5 * scatter + last_roundings) >= 0.85
+            has_marks
+            and np.mean(gap <= np.abs(simulated) / 2 + 5 * scatter + last_roundings) >= 0.85
             and (np.abs(errors) <= 3 * np.abs(simulated).max() + 5 * scatter + last_roundings).all()
             and np.median(np.abs(errors)) >= typical / 4
         ):
             likeness = _Likeness(errors / running, terms.shape[1], dtype, False)
     return likeness
+
+
+def _are_values_of(dtype: DType, values: HostArray, noise: HostArray) -> bool:
+    allowed = 5 * noise + 4 * PRECISIONS[FLOAT32].roundoff * np.abs(values)
+    return bool(np.mean(np.abs(rounded(values, dtype) - values) <= allowed) >= 0.85)
 
 
 def _statistics(sample: Sample, dtype: DType, lanes: int) -> Expected:

@@ -31,6 +31,9 @@ def eps_value(sample: Sample, implied: Implied) -> Guesses:
             yield from _using(sample, eps)
         return
     model = model_of(sample)
+    # Without an eps, a constant row is 0 / 0, which no estimate from the other rows could fit.
+    if (sample.measures.variance == 0).any() and not np.isfinite(sample.got).all():
+        yield from _using(sample, 0.0)
     each = implied.variance.value + model.eps - sample.measures.variance
     usable = np.isfinite(each) & np.isfinite(implied.variance.noise) & (implied.variance.noise > 0)
     if not usable.any():

@@ -57,7 +57,8 @@ def one_pass_variance(sample: Sample, origin: Origin, implied: Implied) -> Guess
         mean = None
         if implied.mean:
             shift = (2 * roundoff + in_sums) * np.sqrt(second_moment)
-            mean = np.clip(implied.mean.value, m.mean - shift, m.mean + shift)
+            found = np.where(np.isnan(implied.mean.value), m.mean, implied.mean.value)
+            mean = np.clip(found, m.mean - shift, m.mean + shift)
         cause = Cause(
             "one-pass-variance", _evidence(sample, origin, variance, dtype), _FIX, freedom
         )

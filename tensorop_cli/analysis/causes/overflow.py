@@ -15,7 +15,7 @@ from tensorop_cli.analysis.rows import index_of
 from tensorop_cli.analysis.sample import FIT, Sample
 from tensorop_cli.analysis.sums import Arithmetic
 from tensorop_cli.analysis.wording import format_index, format_share
-from tensorop_cli.core.dtypes import FLOAT16
+from tensorop_cli.core.dtypes import FLOAT16, FLOAT32
 from tensorop_cli.core.text import plural
 from tensorop_cli.store.tensor import HostArray
 
@@ -47,6 +47,9 @@ class _Quantity(NamedTuple):
             column = int(np.abs(sample.x - self.centre)[row].argmax())
             index = format_index(index_of(int(sample.positions[row, column]), origin.x_shape))
             why = f"x{index} = {sample.x[row, column]:.4g}, whose {self.name} exceeds float16"
+        if self.size[row, 0] > PRECISIONS[FLOAT32].largest:
+            why += "; it is past float32 too"
+            fix = "divide each row by its largest magnitude first, or work in float64"
         return Cause("half-overflow", f"{outcome}; {why}", fix)
 
 

@@ -83,7 +83,7 @@ def implied_statistics(sample: Sample) -> Implied:
         terms = [h * weight] + [np.broadcast_to(weight, h.shape)] * model.centred
         stretch, *shift = _fit(scaled, np.abs(got) + np.abs(scaled), terms, rounding)
         # A constant row has nothing to stretch.
-        factor = np.where(np.isinf(stretch.noise), 1, stretch.value)
+        factor = np.where(np.isinf(stretch.noise) & ~np.isnan(stretch.value), 1, stretch.value)
         rstd, noise = m.rstd * factor, stretch.noise / np.abs(factor)
         if shift:
             mean = Estimate(m.mean - shift[0].value / rstd, shift[0].noise / np.abs(rstd))
