@@ -37,7 +37,9 @@ def check_plot(path: str, force: bool) -> None:
     if os.path.lexists(path) and not force:
         raise InputError(f"{path} already exists", "Pass --force to replace it.")
     if find_spec("matplotlib") is None:
-        raise MachineError("--plot needs matplotlib", "pip install 'tensorop-cli[plot]'")
+        raise MachineError(
+            "--plot needs matplotlib", "Install it with: pip install 'tensorop-cli[plot]'"
+        )
 
 
 def plot(path: str, pairs: list[Pair], tolerance: Tolerance, memory: int) -> None:
