@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from tensorop_cli.core.dtypes import find_dtype
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import format_list
+from tensorop_cli.store.reader import Reader
 from tensorop_cli.store.reference import cuts, parse_suffix
 
 STDOUT = "-"
@@ -68,7 +70,7 @@ def _resolve(spec: str, names: Sequence[str]) -> list[Target]:
     key = key or ""
     if format_name in _NESTED and {".", ".."} & set(key.split("/")):
         raise InputError(f"the key {key!r} cannot hold '.' or '..' as a part")
-    _refuse_suffix(key)
+    _refuse_suffix(path, key)
     is_group = key == "" or key.endswith("/")
     key = (re.sub("/+", "/", key) if format_name in _NESTED else key).lstrip("/")
     chosen = [name] if name else names if is_group else names[:1]
@@ -79,19 +81,27 @@ def _resolve(spec: str, names: Sequence[str]) -> list[Target]:
     ]
 
 
-def _refuse_suffix(key: str) -> None:
-    """A key that reads as a slice or a dtype of another would hide that reading from then on."""
+def _refuse_suffix(path: str, key: str) -> None:
+    """A new key that reads as a slice or a dtype of another would hide that reading for good."""
     for _, rest in cuts(key, "@["):
         try:
             suffix = parse_suffix(rest)
         except InputError:
             continue
+        if not rest or _is_stored(path, key):
+            continue
         if suffix.dtype is not None:
             raise InputError(f"the output key {key!r} ends in a dtype", "Use --out-dtype.")
-        if suffix.indices:
-            raise InputError(
-                f"the output key {key!r} ends in a slice", "An output is a whole tensor: rename it."
-            )
+        raise InputError(
+            f"the output key {key!r} ends in a slice", "An output is a whole tensor: rename it."
+        )
+
+
+def _is_stored(path: str, key: str) -> bool:
+    with suppress(InputError), Reader(memory=0) as reader:
+        entry = reader.open(f"{path}:{key}").entry
+        return entry is not None and entry.key.lstrip("/") == key.lstrip("/")
+    return False
 
 
 def _split_name(spec: str, names: Sequence[str]) -> tuple[str | None, str]:
