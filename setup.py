@@ -6,7 +6,7 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-SOURCES = "tensorop_cli/kernels/cpu/src"
+SOURCES = "tensorop_cli/native/cpu/src"
 
 # No contraction and no fast-math: the exact sums depend on each rounding being the one written.
 COMMON_FLAGS = [
@@ -32,7 +32,7 @@ if platform.machine() == "x86_64":
 setup(
     ext_modules=[
         Extension(
-            f"tensorop_cli.kernels.cpu._{name}",
+            f"tensorop_cli.native.cpu._{name}",
             sources=[f"{SOURCES}/{name}.cpp"],
             depends=sorted(glob(f"{SOURCES}/*.h")),
             extra_compile_args=COMMON_FLAGS + flags,

@@ -1,8 +1,8 @@
 """How often `--check` is right: on sound kernels, on faulty ones, on corruption and on probes.
 
-    python benchmarks/diagnosis.py [sound] [faults] [corruption] [probes] [--trials N] [--seed N]
+    python benchmarks/diagnosis.py [PART ...] [--trials N] [--seed N]
 
-The kernels and inputs are those of tests/analysis. It needs the `test` and `peers` extras.
+The kernels and inputs are those of tests/support. It needs the `test` and `peers` extras.
 Every wrong verdict is printed to standard error.
 """
 
@@ -10,25 +10,34 @@ import argparse
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "analysis"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 import device_kernels as device
 import peer_kernels as peers
+import softmax_kernels
+import staged_kernels as staged
 import trials
+import unseen_kernels
 from trials import BACKWARD, FORWARD, pick
 
 OPS = (*FORWARD, *BACKWARD, "norm")
+SOFTMAXES = ("softmax", "logsoftmax")
 
 
 def sound(folder, count, seed):
     def simulated(problem):
         kernel = device.Kernel(pick(rng, device.ORDERS), pick(rng, device.FORMS))
         return device.run(kernel, *problem), []
+
+    def simulated_softmax(problem):
+        kernel = pick(rng, softmax_kernels.SOUND)
+        return {"y": kernel(problem.tensors["x"], log=problem.op == "logsoftmax")}, []
 
     every = dict.fromkeys(OPS, peers.TORCH_DTYPES)
     row("Kernels", "Runs", "Outputs", "False alarms", "Largest share of the bound")
@@ -37,53 +46,80 @@ def sound(folder, count, seed):
         ("PyTorch", peers.by_torch, every),
         ("ONNX Runtime", peers.by_onnx_runtime, peers.ONNX_DTYPES),
         ("Simulated", simulated, every),
+        ("Simulated softmax", simulated_softmax, dict.fromkeys(SOFTMAXES, trials.DTYPES)),
     ):
-        rng, runs, shares = np.random.default_rng(seed), 0, []
+        rng, runs, shares, alarms = np.random.default_rng(seed), 0, [], 0
         for _ in range(10 * count):
             op = pick(rng, list(dtypes))
             make = trials.real_problem if rng.random() < 0.1 else trials.any_problem
             problem = make(rng, op, pick(rng, dtypes[op]))
+            if op in SOFTMAXES:
+                problem = problem._replace(tensors={"x": problem.tensors["x"]})
             if not (result := kernel(problem)):
                 continue
             runs += 1
             for name, found in trials.check(folder, problem, result[0], *result[1]).items():
                 shares.append(found["worst"]["error"] if found["worst"] else 0)
                 if not found["match"]:
-                    complain(f"false alarm on {title}'s {name}", problem)
-        row(title, runs, len(shares), sum(each > 1 for each in shares), f"{max(shares):.0%}")
+                    alarms += 1
+                    complain(f"false alarm on {title}'s {name}", problem, found["bias"])
+        row(title, runs, len(shares), alarms, f"{max(shares):.0%}")
 
 
 def faults(folder, count, seed):
-    columns = ("Visible", "of them missed", "Flagged", "True cause first", "In a tie")
+    columns = ("Visible", "of them missed", "Named first", "Blamed wrongly")
     row("Fault", *columns)
-    row(*["---"] * 6)
+    row(*["---"] * 5)
     total, largest_missed = Counter(), 0.0
-    for number, fault in enumerate(trials.FAULTS):
+    for number, (title, make) in enumerate(faulty_trials().items()):
         rng, seen = np.random.default_rng([seed, number]), Counter()
         for _ in range(count):
-            problem, kernel, outputs = trials.faulty_trial(rng, fault)
-            ((name, got),) = outputs.items()
-            size = trials.fault_size(problem, name, got)
-            causes = [each["id"] for each in trials.check(folder, problem, outputs)[name]["causes"]]
-            visible, first = size > trials.VISIBLE, causes[:1] == [fault]
-            marks = (
-                visible,
-                visible and not causes,
-                bool(causes),
-                first,
-                first and len(causes) > 1,
-            )
-            seen.update(dict(zip(columns, marks, strict=True)))
-            largest_missed = max(largest_missed, 0 if causes else size)
-            if not first and (causes or visible):
-                complain(f"{fault} called {causes or 'a match'}", problem, kernel)
-        row(f"`{fault}`", *(int(seen[column]) for column in columns))
+            problem, outputs, size, ids = make(rng)
+            (found,) = trials.check(folder, problem, outputs).values()
+            first = [each["id"] for each in found["causes"][: len(ids)]]
+            largest_missed = max(largest_missed, 0 if first else size)
+            if size > trials.VISIBLE:
+                is_right, is_wrong = sorted(first) == sorted(ids), set(first) - {*ids, "unknown"}
+                marks = True, not first, is_right, bool(is_wrong)
+                seen.update(dict(zip(columns, marks, strict=True)))
+                if not is_right:
+                    complain(f"{title} called {first or 'a match'}", problem)
+        row(title, *(int(seen[column]) for column in columns))
         total.update(seen)
     row("All", *(int(total[column]) for column in columns))
-    print(
-        f"\nTrue cause first: {total['True cause first'] / total['Flagged']:.1%} of those flagged."
-    )
+    named, blamed = (total[each] / total["Visible"] for each in columns[2:])
+    print(f"\nOf visible faults, {named:.1%} were named first and {blamed:.1%} blamed wrongly.")
     print(f"The largest fault that passed: {largest_missed:.1f} times a sound kernel's error.")
+
+
+def faulty_trials():
+    """Each gives a problem, the output to check, the size of its fault, and the true causes."""
+
+    def of_formula(fault, rng):
+        problem, _, outputs = trials.faulty_trial(rng, fault)
+        return problem, outputs, trials.fault_size(problem, *next(iter(outputs.items()))), [fault]
+
+    def of_stages(chosen, rng):
+        trial = staged.trial(rng, *chosen)
+        return trial, trial.outputs, trial.size, [each.id or "unknown" for each in chosen]
+
+    made = {f"`{fault}`": partial(of_formula, fault) for fault in trials.FAULTS}
+    for names in [(name,) for name in staged.FAULTS] + staged.PAIRS:
+        made[" and ".join(names)] = partial(of_stages, [staged.FAULTS[name] for name in names])
+    return made
+
+
+def unseen(folder, count, seed):
+    row("Kernel", "Its stage", "Stage found", "Cause")
+    row(*["---"] * 4)
+    right = 0
+    for kernel in unseen_kernels.KERNELS:
+        op, tensors, flags, outputs = kernel.make(np.random.default_rng(seed))
+        (found,) = trials.check(folder, trials.Problem(op, tensors, flags), outputs).values()
+        first = next(iter(found["causes"]), {"id": "a match", "stage": None})
+        right += first["stage"] == kernel.stage
+        row(kernel.name, kernel.stage, first["stage"], first["id"])
+    print(f"\nThe right stage for {right} of {len(unseen_kernels.KERNELS)}.")
 
 
 def corruption(folder, count, seed):
@@ -135,7 +171,7 @@ def complain(*parts):
 
 
 def main():
-    parts = {each.__name__: each for each in (sound, faults, corruption, probes)}
+    parts = {each.__name__: each for each in (sound, faults, unseen, corruption, probes)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--trials", type=int, default=50, help="for each fault")

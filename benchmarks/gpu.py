@@ -14,12 +14,20 @@ from functools import lru_cache
 from pathlib import Path
 
 import gpu_peers as peers
+import kernel_cases
 import numpy as np
-from kernel_cases import CASES, DTYPES
+import softmax_cases
+from kernel_cases import DTYPES
 
 from tensorop_cli.core.errors import MachineError
-from tensorop_cli.engine.gpu_support import list_gpus, usable_cupy
+from tensorop_cli.engine.backends.gpu_support import list_gpus, usable_cupy
 
+# Those for which gpu_peers.py has peers.
+CASES = [
+    case
+    for case in kernel_cases.CASES
+    if not case.more and not case.op.startswith(("batchnorm", "instancenorm", *softmax_cases.OPS))
+]
 PEERS = ("eager", "compiled", "CuPy")
 TARGET_SHARE_OF_COPY, TARGET_LEADS = 0.85, {"eager": 1, "CuPy": 4}
 

@@ -34,7 +34,7 @@ mkdir -p "$folder" && python -m tensorop_cli backends --device 0 >"$folder/summa
 for each in "${steps[@]}"; do
     case $each in
     selftest) step selftest python -m tensorop_cli backends --test --backend cupy ;;
-    tests) step tests python -m pytest -m gpu -q tests/cuda ;;
+    tests) step tests python -m pytest -m gpu -q tests/native/cuda ;;
     sanitizer)
         for tool in memcheck racecheck synccheck initcheck; do
             # initcheck must see every kernel that writes, so it takes in CuPy's too.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+import softmax_cases
 
 BYTES = 100_000_000
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -19,10 +20,16 @@ class Case(NamedTuple):
     sizes: tuple[int, ...]
     """One is -1: as many as make up the bytes."""
     flags: dict[str, object]
+    more: tuple[str, ...] = ()
+    """Further inputs in the shape of x."""
 
     @property
     def name(self) -> str:
         return f"{self.op.replace('_', '-')} {self.label}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.dtype} {self.name}"
 
     @property
     def family(self) -> str:
@@ -40,16 +47,26 @@ class Case(NamedTuple):
         arrays = {"x": _values(self.dtype, 0)[: math.prod(self.shape)].reshape(self.shape)}
         if self.op == "norm":
             return arrays
+        if self.op in softmax_cases.OPS:
+            return self._gradient_inputs(arrays["x"]) if self.family == "backward" else arrays
         channels = self.shape[1 if self.flags.get("format") == "nchw" else -1]
         arrays["weight"] = _values(self.dtype, 0)[-channels:].copy()
-        if self.family == "backward":
-            arrays["dy"] = _values(self.dtype, 1)[: arrays["x"].size].reshape(self.shape)
-        elif self.op != "rmsnorm":
+        for seed, name in enumerate(("dy",) * (self.family == "backward") + self.more, 1):
+            arrays[name] = _values(self.dtype, seed)[: arrays["x"].size].reshape(self.shape)
+        if self.family == "forward" and self.op != "rmsnorm":
             arrays["bias"] = _values(self.dtype, 0)[:channels].copy()
+        if "training" in self.flags:
+            arrays["running_mean"] = np.linspace(0.3, 0.7, channels).astype(DTYPES[self.dtype])
+            arrays["running_var"] = np.linspace(0.5, 2, channels).astype(DTYPES[self.dtype])
         return arrays
 
+    def _gradient_inputs(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        forward = self.op.removesuffix("_backward")
+        y = softmax_cases.formula(forward, self.flags["dim"], x.astype(np.float32))
+        return {"x": y.astype(x.dtype), "dy": _values(self.dtype, 1)[: x.size].reshape(x.shape)}
 
-@lru_cache(maxsize=2)
+
+@lru_cache(maxsize=3)
 def _values(dtype: str, seed: int) -> np.ndarray:
     """Normal, with mean 0.5 and spread 1. There are some to spare, for shapes that round up."""
     count = BYTES * 21 // 20 // np.dtype(DTYPES[dtype]).itemsize
@@ -79,11 +96,31 @@ def _cases_in(dtype: str) -> list[Case]:
         Case(op, order + remark, dtype, sizes, {"groups": GROUPS, "format": order})
         for op, order, remark, sizes in images
     ]
+    added = {"layernorm": (768, 4096), "rmsnorm": (768, 4096)}
+    cases += [
+        Case(op, f"residual, width {width}", dtype, (-1, width), {}, ("residual",))
+        for op in added
+        for width in added[op]
+    ]
+    cases += [
+        Case(f"{op}_backward", "residual and dsum", dtype, (-1, 4096), {}, ("residual", "dsum"))
+        for op in added
+    ]
+    for order, sizes in {"nchw": (-1, 256, 56, 56), "nhwc": (-1, 56, 56, 256)}.items():
+        for ending in ("", "_backward"):
+            cases.append(Case(f"instancenorm{ending}", order, dtype, sizes, {"format": order}))
+            for mode in ("training", "inference"):
+                flags = {"format": order, "training": mode == "training"}
+                cases.append(Case(f"batchnorm{ending}", f"{order}, {mode}", dtype, sizes, flags))
+    for mode in ("training", "inference"):
+        flags = {"format": "nchw", "training": mode == "training"}
+        cases.append(Case("batchnorm", f"nchw 7x7, {mode}", dtype, (-1, 2048, 7, 7), flags))
     cases += [
         Case("norm", f"p {p}, axis {dim}", dtype, (-1, 256, 384), {"p": p, "dim": dim})
         for p in (1, 2, 2.5, math.inf)
         for dim in range(3)
     ]
+    cases += [Case(op, label, dtype, *rest) for op, label, *rest in softmax_cases.shapes()]
     return sorted(cases, key=lambda case: ("forward", "backward", "p-norm").index(case.family))
 
 

@@ -83,12 +83,12 @@ def _compare(
 ) -> Compared:
     ours, theirs = [], []
     for _ in range(rounds):
-        theirs.append(_run(command, made))
-        ours.append(_run([TENSOROP, *words], made))
+        theirs.append(measure(command, made))
+        ours.append(measure([TENSOROP, *words], made))
     return Compared(job, min(ours)[0], max(peak for _, peak in ours), peer, min(theirs)[0])
 
 
-def _run(command: list[object], made: list[Path]) -> tuple[float, float]:
+def measure(command: list[object], made: list[Path]) -> tuple[float, float]:
     """Seconds, and peak resident MiB."""
     # The allocator settings of the in-memory benchmark are not what a user's shell has.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("MALLOC_")}

@@ -74,6 +74,14 @@ def layernorm_squaring_in_half(x, weight, bias):
     return centred / np.sqrt(variance + np.float32(EPS)) * weight + bias
 
 
+def layernorm_losing_a_warp(x, weight, bias):
+    """A float32 LayerNorm on 256 threads, whose sum of squares leaves out the last warp."""
+    centred = x - x.mean(-1, keepdims=True)
+    summed = np.arange(x.shape[-1]) % 256 < 224
+    variance = np.square(centred[..., summed]).sum(-1, keepdims=True) / np.float32(x.shape[-1])
+    return centred / np.sqrt(variance + np.float32(EPS)) * weight + bias
+
+
 def write_distilgpt2():
     inputs = list(first_layernorm_inputs())
     with h5py.File(HERE / "distilgpt2.h5", "w") as file:
@@ -82,6 +90,7 @@ def write_distilgpt2():
             for name, values in zip(("x", "weight", "bias"), inputs[block], strict=True):
                 file[f"block{block}/{name}"] = values
     np.save(HERE / "block3_device.npy", layernorm_squaring_in_half(*inputs[3]))
+    np.save(HERE / "block0_device.npy", layernorm_losing_a_warp(*inputs[0]))
 
 
 def write_groupnorm():

@@ -1,59 +1,34 @@
-"""Exact normalisations, p-norms and layout ops, on NumPy and CuPy arrays."""
+"""Exact tensor ops on NumPy, PyTorch, JAX and CuPy arrays. `__all__` lists the functions."""
 
-from tensorop_cli.core.errors import InputError, MachineError, NoViewError, TensorOpError
-from tensorop_cli.core.version import VERSION as __version__
+from tensorop_cli.core.errors import InputError as InputError
+from tensorop_cli.core.errors import MachineError as MachineError
+from tensorop_cli.core.errors import NoViewError as NoViewError
+from tensorop_cli.core.errors import TensorOpError as TensorOpError
+from tensorop_cli.core.version import VERSION
 
-__all__ = [
-    "Gradients",
-    "InputError",
-    "MachineError",
-    "NoViewError",
-    "Normalized",
-    "RmsGradients",
-    "RmsNormalized",
-    "TensorOpError",
-    "__version__",
-    "broadcast",
-    "groupnorm",
-    "groupnorm_backward",
-    "layernorm",
-    "layernorm_backward",
-    "norm",
-    "permute",
-    "reshape",
-    "rmsnorm",
-    "rmsnorm_backward",
-]
+__version__ = VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from tensorop_cli.api import (
-        Gradients,
-        Normalized,
-        RmsGradients,
-        RmsNormalized,
-        broadcast,
-        groupnorm,
-        groupnorm_backward,
-        layernorm,
-        layernorm_backward,
-        norm,
-        permute,
-        reshape,
-        rmsnorm,
-        rmsnorm_backward,
-    )
+    from tensorop_cli.ops.signatures import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
         # The functions need NumPy, which a command on layouts alone must not wait for.
-        if name not in __all__:
+        from tensorop_cli.ops import OPS
+
+        functions = {op.function_name: op for op in OPS.values()}
+        tuples = {each.__name__: each for op in OPS.values() for each in op.tuples}
+        errors = ("InputError", "MachineError", "NoViewError", "TensorOpError")
+        if name == "__all__":
+            return sorted((*errors, "__version__", *functions, *tuples))
+        if name in tuples:
+            return tuples[name]
+        if name not in functions:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tensorop_cli import api
+        from tensorop_cli.api.functions import function_for
 
-        found = globals()[name] = getattr(api, name)
-        return found
+        return globals().setdefault(name, function_for(functions[name]))
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -17,6 +17,14 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+EXAMPLES = [
+    code
+    for page in PAGES
+    for code in blocks(page, "python")
+    if "import" in code and "cupy" not in code
+]
+
+
 def commands(page):
     """Each line that starts with `$ `, with its continuation lines or its here-document."""
     pattern = r"^\$ ([^\n]*<<'?(\w+)'?[^\n]*\n.*?^\2$|(?:[^\n]*\\\n)*[^\n]*)"
@@ -43,12 +51,12 @@ def test_commands_exit_as_shown(page, tmp_path):
         assert done.returncode == (int(stated[1]) if stated else 0), f"{command}\n{done.stderr}"
 
 
-def test_python_examples_run():
-    examples = [code for page in PAGES for code in blocks(page, "python")]
-    runnable = [code for code in examples if "import" in code and "cupy" not in code]
-    assert runnable
-    for code in runnable:
-        exec(code, {})
+@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_python_examples_run(tmp_path, monkeypatch, code):
+    if "import torch" in code:
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

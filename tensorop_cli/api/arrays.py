@@ -1,64 +1,59 @@
-"""The caller's arrays as tensors, and tensors as arrays of the caller's kind."""
+"""The caller's arrays as tensors, and the outputs that the caller gives or wants filled."""
 
-import sys
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from tensorop_cli.core.dtypes import BFLOAT16, DTYPES, DType
+from tensorop_cli.api.frameworks import framework_of
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.engine.gpu_memory import gpu_tensor
-from tensorop_cli.store.memory import array_tensor
-from tensorop_cli.store.tensor import Tensor
-
-_BY_NUMPY_DTYPE = {np.dtype(name): dtype for name, dtype in DTYPES.items() if dtype != BFLOAT16}
+from tensorop_cli.core.text import format_list, plural
+from tensorop_cli.tensors.memory import MemoryStorage
+from tensorop_cli.tensors.tensor import Tensor
 
 
-def gpu_of(given: Any) -> int | None:
-    """The device that holds a CuPy array. None for anything else."""
-    cupy = sys.modules.get("cupy")
-    return int(given.device.id) if cupy and isinstance(given, cupy.ndarray) else None
-
-
-def as_tensor(name: str, given: Any) -> Tensor:
-    if gpu_of(given) is not None:
-        dtype = _dtype_of(name, given)
-        if any(step % dtype.itemsize for step in (given.data.ptr, *given.strides)):
-            raise InputError(f"{name} is not aligned to its {dtype} elements, as a GPU needs")
-        plain = sys.modules["cupy"].ndarray(given.shape, dtype.carrier, given.data, given.strides)
-        return gpu_tensor(plain, dtype)
-    array = _as_numpy(name, given)
-    dtype = _dtype_of(name, array)
-    return array_tensor(array.view(dtype.carrier), dtype)
-
-
-def as_array(tensor: Tensor) -> Any:
-    array = tensor.storage.resident(tensor.layout)
-    assert array is not None
-    if tensor.layout.dtype != BFLOAT16:
-        return array
+def as_tensor(name: str, given: Any, on_gpu: bool = False) -> Tensor:
+    """It shares the array's memory, unless that is on a device and must be fetched to the host."""
+    framework = framework_of(given)
     try:
-        import ml_dtypes
-    except ImportError:
-        raise InputError(
-            "a bfloat16 result needs the ml_dtypes package", "Install it: pip install ml_dtypes"
-        ) from None
-    return array.view(ml_dtypes.bfloat16)
-
-
-def _as_numpy(name: str, given: Any) -> Any:
-    if type(given).__name__ == "MaskedArray":
-        raise InputError(f"{name} is a masked array", "Fill it first: its mask would be ignored.")
-    try:
-        array = np.asarray(given)
+        if on_gpu and framework.gpu_of(given) is not None:
+            return framework.on_gpu(name, given)
+        return framework.on_host(name, given)
+    except InputError:
+        raise
     except (TypeError, ValueError, RuntimeError) as error:
-        hint = "Give a NumPy or CuPy array. cupy.from_dlpack wraps another library's GPU tensor."
+        hint = "Give a NumPy, PyTorch, JAX or CuPy array that holds its values."
         raise InputError(f"{name} cannot be read as an array: {error}", hint) from None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _dtype_of(name: str, array: Any) -> DType:
-    dtype = _BY_NUMPY_DTYPE.get(array.dtype) or DTYPES.get(array.dtype.name)
-    if dtype is None:
-        raise InputError(f"{name} has dtype {array.dtype}", "Give an array of numbers.")
-    return dtype
+def cloned(tensor: Tensor) -> Tensor:
+    """A host tensor with the same layout, over a copy of its whole storage."""
+    return Tensor(MemoryStorage(elements_of(tensor).copy()), tensor.layout)
+
+
+def elements_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+    assert isinstance(tensor.storage, MemoryStorage)
+    return tensor.storage.elements
+
+
+def by_output(what: str, given: Any, names: Collection[str]) -> dict[str, Any]:
+    """From the main output, a tuple in the op's order, or a dict. None stands for no output."""
+    if hasattr(given, "_asdict") and set(given._fields) >= set(names):
+        given = given._asdict()
+    if not isinstance(given, Mapping):
+        values = given if isinstance(given, tuple) else (given,)
+        if any(each is not None for each in values[len(names) :]):
+            raise InputError(
+                f"{what} is a tuple of {plural(len(values), 'item')}, "
+                f"and the outputs are {format_list(names)}"
+            )
+        given = dict(zip(names, values, strict=False))
+    found = {name: each for name, each in given.items() if each is not None}
+    if unknown := [name for name in found if name not in names]:
+        raise InputError(
+            f"{what} has {unknown[0]!r}, and with these inputs the outputs are {format_list(names)}"
+        )
+    if not found:
+        hint = f"Give {next(iter(names))}, a tuple in the op's order, or a dict."
+        raise InputError(f"{what} holds no array", hint)
+    return found

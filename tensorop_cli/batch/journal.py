@@ -134,12 +134,16 @@ class Journal(ExitStack):
                 # A group that later lines have only added to can still be read.
                 return _refuse_if([place for place in gone if self._has("writes", place)])
             number, inputs, outputs, matched = max(found.values())
-            pairs = zip(reads, inputs.split(), receipt.inputs.split(), strict=True)
+            # Links may lead to more or fewer places than they did.
+            pairs = zip(
+                reads, [*inputs.split(), *[""] * len(reads)], receipt.inputs.split(), strict=False
+            )
             changed = [place for place, then, now in pairs if then != now and place not in gone]
             made = {place: self._version(place) for place in found if found[place][0] == number}
             intact = [place for place, version in made.items() if version.number == number]
             present = sum(version.is_ahead for version in made.values()) if lost else len(intact)
-            if present == outputs and not changed and (matched or gone):
+            is_same = not changed and len(inputs.split()) == len(reads)
+            if present == outputs and is_same and (matched or gone):
                 rows = [(*_columns(place), number) for place in intact]
                 self._db.executemany("INSERT OR IGNORE INTO reached VALUES (?, ?, ?)", rows)
                 return True
@@ -158,7 +162,12 @@ class Journal(ExitStack):
         """Whether another program has written the file since an earlier run wrote here."""
         with self._using():
             is_ours = self._version(place).number > 0
-            return not is_ours and self._has("writes", place) and os.path.exists(place.path)
+            if is_ours or not self._has("writes", place) or not os.path.exists(place.path):
+                return False
+            # A run that is killed between its note and its rename leaves the file as it found it.
+            query = "SELECT 1 FROM files WHERE path = ? AND stamp = ?"
+            known = self._db.execute(query, (os.fsencode(place.path), stamp_of(place.path)))
+            return not known.fetchone()
 
     def claim(self, place: Place) -> None:
         """Notes only that the batch writes here."""
@@ -182,6 +191,8 @@ class Journal(ExitStack):
         for place in (place for job in jobs for place in job.places):
             self._recent.pop(place, None)
         with self._using(), self._db:
+            for path in stamps.keys() - containers.keys():
+                self._note_as_found(path, stamp_of(path))
             for path, before in containers.items():
                 origins[path] = self._carry_on(path, before, stamps[path], self._last + len(jobs))
             for (job, inputs), places, matched in jobs:
@@ -220,8 +231,15 @@ class Journal(ExitStack):
             (name, before.last if known else 0),
         )
         self._db.execute("DELETE FROM files WHERE path = ? AND stamp != ?", (name, before.stamp))
+        self._note_as_found(path, before.stamp)
         self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?)", (name, stamp, origin, last))
         return origin
+
+    def _note_as_found(self, path: str, stamp: str) -> None:
+        """The row leads to no other origin. It only shows that no one else has written since."""
+        if stamp != _ABSENT:
+            row = os.fsencode(path), stamp, stamp, _NO_LIMIT
+            self._db.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?)", row)
 
     def _version(self, place: Place, stamp: str | None = None) -> _Version:
         """That of the latest write to the place, or to any key under it."""

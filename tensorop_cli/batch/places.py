@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
-from tensorop_cli.core.notation import MAX_TEXT, is_layout_text
-from tensorop_cli.store.reference import cuts
-from tensorop_cli.store.targets import Target, format_by_suffix
+from tensorop_cli.formats import registry
+from tensorop_cli.formats.base.format import Target
+from tensorop_cli.store.references import split_future_input
 
 _Value = TypeVar("_Value")
 
@@ -34,38 +34,47 @@ class Read(NamedTuple):
     path: str
     """As it was typed."""
     places: tuple[Place, ...]
+    keys: tuple[str, ...]
+    is_folder: bool
 
 
 def place_of(target: Target, path: str) -> Place:
     """`path` is the target's, with its links resolved."""
-    return _place(path, target.key or "", target.format == "Zarr")
+    return _place(path, target.key or "", target.format.is_folder)
 
 
 def read_of(ref: str) -> Read | None:
     """None for a layout. The file need not exist yet."""
-    names = [name for name, _ in cuts(ref[:MAX_TEXT], ":@[")]
-    path = next((name for name in names if os.path.exists(os.path.expanduser(name))), None)
-    path = path or next((name for name in reversed(names) if format_by_suffix(name)), None)
-    if path is None and is_layout_text(ref):
+    if (split := split_future_input(ref)) is None:
         return None
-    path = path or names[-1]
-    rest, real = ref[len(path) :], real_path(os.path.expanduser(path))
-    if not rest.startswith(":"):
-        return Read(ref, path, (Place(real),))
-    keys = [key for key, _ in cuts(rest[1:], "@[")]
-    if re.search(r"[*?]", rest):
-        keys = [re.split(r"[*?\[]", rest[1:])[0].rpartition("/")[0]]
-    is_zarr = format_by_suffix(path) == "Zarr" or os.path.isdir(real)
-    return Read(ref, path, tuple(_place(real, key, is_zarr) for key in keys))
+    path, keys = split
+    real, format = real_path(os.path.expanduser(path)), registry.format_by_suffix(path)
+    is_folder = (format is not None and format.is_folder) or os.path.isdir(real)
+    places = tuple(_place(real, key, is_folder) for key in keys)
+    return Read(ref, path, places, tuple(key.strip("/") for key in keys), is_folder)
 
 
-def is_alias(place: Place) -> bool:
-    """Whether it is an HDF5 key that stands for some other place."""
-    if not place.key or format_by_suffix(place.path) in ("NPZ", "safetensors"):
-        return False
-    from tensorop_cli.store.formats.hdf5_links import is_indirect
+def places_behind(reads: Iterable[Read]) -> tuple[Place, ...]:
+    """The other places that their values come from: by links, or as a folder's files."""
+    with registry.OpenFiles(memory=0) as files:
+        found = [
+            place
+            for read in reads
+            for key in read.keys
+            for place in files.places_behind(os.path.expanduser(read.path), key)
+        ]
+    return tuple({_place(real_path(path), key, os.path.isdir(path)): None for path, key in found})
 
-    return os.path.isfile(place.path) and is_indirect(place.path, place.key)
+
+def has_alias(places: Iterable[Place]) -> bool:
+    """Whether any is a key that stands for some other place."""
+    with registry.OpenFiles(memory=0) as files:
+        return any(place.key and files.places_behind(place.path, place.key) for place in places)
+
+
+def dotted(place: Place) -> Place:
+    """All whose names go on from its own after a dot: a group's keys, or a file's suffix."""
+    return Place(place.name.removesuffix(".") + ".")
 
 
 def real_path(path: str) -> str:
@@ -81,9 +90,9 @@ def _real_folder(working: str, folder: str) -> str:
     return os.path.realpath(os.path.join(working, folder))
 
 
-def _place(path: str, key: str, is_zarr: bool) -> Place:
+def _place(path: str, key: str, is_folder: bool) -> Place:
     place = Place(path, "/".join(filter(None, key.split("/"))))
-    return Place(place.name) if is_zarr else place
+    return Place(place.name) if is_folder else place
 
 
 class PlaceMap(Generic[_Value]):
@@ -118,5 +127,6 @@ class PlaceMap(Generic[_Value]):
 
 
 def _enclosing(name: str) -> Iterator[str]:
+    yield from (name[: dot.end()] for dot in re.finditer(r"\.(?=.)", name))
     while name := name.rpartition("/")[0]:
         yield name

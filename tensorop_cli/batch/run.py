@@ -3,18 +3,18 @@
 import gc
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 from typing import NamedTuple
 
-from tensorop_cli.batch.crews import Crew, OwnProcess, Processes
-from tensorop_cli.batch.jobs import Call, Runner
 from tensorop_cli.batch.journal import Journal
 from tensorop_cli.batch.lines import BatchFile, Line
+from tensorop_cli.batch.pools import OwnProcess, Pool, Processes
 from tensorop_cli.batch.publisher import Listener, Publisher
 from tensorop_cli.batch.scheduler import Scheduler, Stopped
+from tensorop_cli.batch.tasks import ParsedLine
 from tensorop_cli.core.errors import InputError, MachineError
-from tensorop_cli.store.staging import Stagings
+from tensorop_cli.formats.base.staging import Stagings
 
 # One call waits at each of a cluster's threads, so that none idles while the next is sent.
 _CALLS_PER_THREAD = 2
@@ -24,8 +24,7 @@ _OBJECTS_PER_COLLECTION = 2000
 class Batch(NamedTuple):
     """`jobs` is None to leave it to the cluster's size."""
 
-    parse: Callable[[Line], Call]
-    run: Runner
+    parse: Callable[[Line], ParsedLine]
     journal: str
     jobs: int | None = 1
     scheduler: str | None = None
@@ -43,19 +42,19 @@ def run_batch(batch: Batch, file: BatchFile, listener: Listener) -> bool:
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         # Workers must have ended before the folders in which they write are cleared.
         stagings = stack.enter_context(Stagings())
-        kept = stack.enter_context(ExitStack())
-        journal = cache(lambda: kept.enter_context(_open_journal(batch, listener)))
-        crew = stack.enter_context(_hire(batch, file, stack))
+        journals = stack.enter_context(ExitStack())
+        journal = cache(lambda: journals.enter_context(_open_journal(batch, listener)))
+        pool = stack.enter_context(_open_pool(batch, file, stack))
         if batch.needs_journal and (batch.resume or not batch.dry_run):
             journal()
         publisher_class = Publisher
         if batch.dry_run:
-            from tensorop_cli.batch.rehearsal import Rehearsal
+            from tensorop_cli.batch.dry_run import DryRunPublisher
 
-            publisher_class = Rehearsal
+            publisher_class = DryRunPublisher
         scheduler = Scheduler(
-            crew,
-            publisher_class(listener, journal, stagings),
+            pool,
+            stack.enter_context(closing(publisher_class(listener, journal, stagings))),
             journal if batch.resume or not batch.dry_run else None,
             resume=batch.resume,
             fail_fast=batch.fail_fast,
@@ -89,16 +88,16 @@ def _open_journal(batch: Batch, listener: Listener) -> Journal:
         return Journal("")
 
 
-def _hire(batch: Batch, file: BatchFile, stack: ExitStack) -> Crew:
+def _open_pool(batch: Batch, file: BatchFile, stack: ExitStack) -> Pool:
     if batch.dry_run or (batch.jobs == 1 and batch.scheduler is None):
-        return OwnProcess(batch.run)
+        return OwnProcess()
     if batch.scheduler is None:
-        return Processes(batch.run, batch.jobs or 1)
-    from tensorop_cli.batch.cluster_crew import ClusterCrew, check_paths
-    from tensorop_cli.engine.cluster import LOCAL, open_cluster
+        return Processes(batch.jobs or 1)
+    from tensorop_cli.batch.cluster_pool import ClusterPool, check_paths
+    from tensorop_cli.engine.executors.cluster import LOCAL, open_cluster
 
     file.spool()
     cluster = stack.enter_context(open_cluster(batch.scheduler, batch.jobs or 1))
     check_paths(cluster, map(batch.parse, file.lines()))
     limit = None if batch.scheduler == LOCAL else batch.jobs
-    return ClusterCrew(batch.run, limit or _CALLS_PER_THREAD * cluster.threads, cluster)
+    return ClusterPool(limit or _CALLS_PER_THREAD * cluster.threads, cluster)

@@ -9,11 +9,12 @@ from typing import NoReturn
 
 from typer import Exit
 
-from tensorop_cli.cli.command import parse
-from tensorop_cli.cli.commands import NAMES, load_command
+from tensorop_cli.cli.parsing import parse
+from tensorop_cli.cli.registry import NAMES, load_command
+from tensorop_cli.cli.reports import report_of
 from tensorop_cli.cli.terminal import print_json, print_message, print_report, progress_bar
 from tensorop_cli.core.errors import MachineError, TensorOpError, as_error
-from tensorop_cli.engine.record import error_record, exit_code
+from tensorop_cli.jobs.result import failure
 
 INTERRUPTED = 130
 READER_GONE = 128 + signal.SIGPIPE
@@ -37,7 +38,7 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-        from tensorop_cli.store.staging import clear_after_interrupt
+        from tensorop_cli.formats.base.staging import clear_after_interrupt
 
         clear_after_interrupt()
         print_message("error", "interrupted")
@@ -70,24 +71,28 @@ def run(argv: Sequence[str]) -> int:
         command = load_command(name)
         given = parse(command.parser, argv[1:])
         with progress_bar(name, hidden=bool(given.get("quiet"))) as progress:
-            record = command.run(given, progress)
+            result = command.run(given, progress)
     except Exit as finished:
         return finished.exit_code
     except BrokenPipeError:
         raise
-    except (TensorOpError, OSError, MemoryError) as failure:
-        error = as_error(failure)
+    except (TensorOpError, OSError, MemoryError) as raised:
+        error = as_error(raised)
         print_message("error", error.message, error.hint)
-        record = error_record(name, error)
+        result = failure(name, error)
 
-    for warning in record.get("warnings", ()):
+    if given.get("strict"):
+        from tensorop_cli.jobs.strict import strictly
+
+        result = strictly(result)
+    for warning in result.warnings:
         print_message("warning", warning)
     stream = sys.stderr if _writes_to_standard_output(given.get("output")) else sys.stdout
     if given.get("json"):
-        print_json(record, stream)
-    elif "error" not in record and not given.get("quiet"):
-        print_report(command.report(record), stream)
-    return exit_code(record)
+        print_json(result, stream)
+    elif result.status != "error" and not given.get("quiet"):
+        print_report(report_of(result), stream)
+    return result.exit_code
 
 
 def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:

@@ -3,16 +3,18 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, TextIO
 
-from tensorop_cli.cli.command import Progress, Report
-from tensorop_cli.engine.record import Record, strict
+from tensorop_cli.core.progress import Progress
+from tensorop_cli.core.records import as_record, fields_of
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console, RenderableType
+
+Report = Iterable["RenderableType"]
 
 # Control codes, bytes of a name that are not UTF-8, and marks that reorder text.
 _UNPRINTABLE = re.compile(
@@ -27,10 +29,23 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def print_json(record: Record, stream: TextIO) -> None:
+def print_json(result: object, stream: TextIO) -> None:
+    """A `PackedList` is written an item at a time, since it may be too long to unpack whole."""
     import json
 
-    print(json.dumps(strict(record), allow_nan=False), file=stream, flush=True)
+    from tensorop_cli.core.packed import PackedList
+
+    encode = json.JSONEncoder(allow_nan=False).encode
+    fields, text = result if isinstance(result, dict) else fields_of(result), "{"
+    for number, (name, value) in enumerate(fields.items()):
+        text += f"{', ' * bool(number)}{encode(name)}: "
+        if not isinstance(value, PackedList):
+            text += encode(as_record(value))
+            continue
+        stream.write(text + "[")
+        stream.writelines(", " * bool(n) + encode(as_record(each)) for n, each in enumerate(value))
+        text = "]"
+    print(text + "}", file=stream, flush=True)
 
 
 def print_message(label: str, message: str, hint: str | None = None) -> None:

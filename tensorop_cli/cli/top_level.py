@@ -6,9 +6,9 @@ from typer import TyperException
 from typer.core import TyperGroup, TyperOption
 from typer.main import get_install_completion_arguments
 
-from tensorop_cli.cli.command import usage_error
-from tensorop_cli.cli.commands import NAMES, load_command
 from tensorop_cli.cli.help import help_text
+from tensorop_cli.cli.parsing import usage_error
+from tensorop_cli.cli.registry import NAMES, load_command
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.version import VERSION
 
@@ -33,7 +33,7 @@ def run_top_level(argv: Sequence[str]) -> int:
         ],
         help="Exact normalisations, p-norms and layout ops on tensor files.\n"
         "tensorop COMMAND --help shows a command's flags.",
-        epilog="tensorop layernorm x.npy --weight w.npy --bias b.npy -o y.npy",
+        epilog=load_command(NAMES[0]).parser.epilog,
         add_help_option=False,
         invoke_without_command=True,
     )

@@ -1,1 +1,1 @@
-"""Dtypes, layouts and errors. Standard library only."""
+"""Dtypes, layouts, parameters and errors. Nothing here imports NumPy."""

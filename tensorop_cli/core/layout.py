@@ -62,7 +62,7 @@ class Layout(NamedTuple):
         offset = self.offset
         for (start, _), stride in zip(box, self.strides, strict=True):
             offset += start * stride
-        return Layout(self.dtype, tuple([size for _, size in box]), self.strides, offset)
+        return Layout(self.dtype, box_shape(box), self.strides, offset)
 
     def collapsed(self) -> "Layout":
         """The same elements in the same order, on as few axes as possible."""
@@ -137,6 +137,19 @@ def check_limits(dtype: DType, shape: PartialShape | None) -> None:
         raise InputError(
             f"a {dtype} tensor of shape {format_shape(shape)} is past the limit of 2^63 - 1 bytes"
         )
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple([(0, size) for size in shape])
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple([size for _, size in box])
+
+
+def operand_box(shape: Shape, box: Box) -> Box:
+    """The part that a box touches of a tensor which is broadcast along its axes of size 1."""
+    return tuple([(0, 1) if size == 1 else part for size, part in zip(shape, box, strict=True)])
 
 
 def _is_dense(shape: Shape, strides: Shape) -> bool:

@@ -38,3 +38,14 @@ def format_seconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.{3 if seconds < 1e-3 else 1}f} ms"
+
+
+def format_index(index: Sequence[int]) -> str:
+    return f"[{','.join(map(str, index))}]"
+
+
+def format_share(share: float) -> str:
+    """`12%`, `0.35%`, or `2.1e-06` where a percentage would be all zeros."""
+    if share < 1e-4:
+        return f"{share:.1e}"
+    return f"{100 * share:,.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"

@@ -1,20 +1,22 @@
 """Driving a plan: its passes over the tiles, and the merging of what they return."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from math import prod
 
 import numpy as np
 
 from tensorop_cli.core.dtypes import FLOAT64
-from tensorop_cli.core.layout import Box
+from tensorop_cli.core.layout import Box, box_shape, operand_box, whole_box
+from tensorop_cli.engine.overflow import overflow_warnings
 from tensorop_cli.engine.plan import Plan, boxes, tile_count
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.engine.sums import Sum, WideSum
-from tensorop_cli.engine.tile import Result, Sweep, Task, box_shape, operand_box
-from tensorop_cli.kernels.rounding import round_into
-from tensorop_cli.reductions.work import Pass, State, Work
-from tensorop_cli.store.tensor import HostArray, Tensor
+from tensorop_cli.engine.work import Pass, State, Work
+from tensorop_cli.engine.worker import BoundPass, TileResult, TileTask
+from tensorop_cli.native.overflow_flag import note_overflow, take_overflow
+from tensorop_cli.tensors.tensor import HostArray, Tensor
 
 # A result this large would not stay in any cache until it is next read.
 _FAR_OUTPUT_BYTES = 16 << 20
@@ -22,7 +24,7 @@ _BLOCKS_PER_WORKER = 4
 
 
 class Passes:
-    """A block is the tiles that share their units; a fused plan has one tile in each."""
+    """A block is the tiles that share their rows; a fused plan has one tile in each."""
 
     def __init__(
         self,
@@ -41,23 +43,24 @@ class Passes:
             for name, tensors in outputs.items()
             for tensor in tensors
         )
-        self._executor = runtime.executor(plan, far_output)
-        self._itemsize = inputs["x"].layout.dtype.itemsize
+        self._executor = runtime.executor(work, plan, far_output)
+        self._itemsize = next(iter(inputs.values())).layout.dtype.itemsize
         self._bytes_done = 0
 
     def run(self) -> None:
         work, plan = self._work, self._plan
-        whole = tuple((0, size) for size in work.domain)
         block = tuple(
             size if axis in work.reduced else plan.tile[axis]
             for axis, size in enumerate(work.domain)
         )
-        blocks = boxes(whole, block)
+        blocks = boxes(whole_box(work.domain), block)
         self._count_bytes()
         with np.errstate(all="ignore"):
-            if plan.passes[0].merge is None:
-                tasks = (Task(box, ()) for box in blocks)
-                self._executor.run(self._sweep(work.fused), tasks, self._take)
+            if len(plan.passes) == 1 and plan.passes[0].merge is None:
+                tiles = blocks
+                if block != plan.tile:
+                    tiles = (box for each in blocks for box in boxes(each, plan.tile))
+                self._run(plan.passes[0], (TileTask(box, ()) for box in tiles))
                 return
             # A few blocks at a time: enough tiles for every worker, and little state to hold.
             wanted_tiles = _BLOCKS_PER_WORKER * self._executor.workers
@@ -69,30 +72,36 @@ class Passes:
 
     def _run_split(self, step: Pass, known: dict[Box, tuple[State, ...]]) -> None:
         tile = self._plan.tile
-        tasks = (Task(box, states) for block, states in known.items() for box in boxes(block, tile))
+        tasks = (
+            TileTask(box, state) for block, state in known.items() for box in boxes(block, tile)
+        )
         if step.merge is None or step.conclude is None:
-            self._executor.run(self._sweep(step), tasks, self._take)
+            self._run(step, tasks)
             return
-        folds = {block: _PairwiseFold(step.merge) for block in known}
+        folds = {block: _Fold(step.merge, step.left_to_right) for block in known}
         owners = (block for block in known for _ in boxes(block, tile))
-
-        def take(result: Result) -> None:
-            self._take(result)
-            with np.errstate(all="ignore"):
-                folds[next(owners)].add(result.partial)
-
-        self._executor.run(self._sweep(step), tasks, take)
+        self._run(step, tasks, lambda partial: folds[next(owners)].add(partial))
         for block, fold in folds.items():
-            state, finished = step.conclude(fold.result())
+            take_overflow()
+            with np.errstate(over="call", call=note_overflow):
+                state, finished = step.conclude(fold.result())
+            for values in finished.values() if take_overflow() else ():
+                self._runtime.warnings |= dict.fromkeys(overflow_warnings(values, FLOAT64, ()))
             known[block] += (state,)
             for name, values in finished.items():
                 self._write(name, block, values)
 
-    def _sweep(self, step: Pass) -> Sweep:
-        return Sweep(self._work, step, self._inputs, self._outputs, frozenset(self._sums))
+    def _run(
+        self, step: Pass, tasks: Iterable[TileTask], collect: Callable[[State], None] | None = None
+    ) -> None:
+        bound = BoundPass(self._work, step, self._inputs, self._outputs, frozenset(self._sums))
+        self._executor.run(bound, tasks, partial(self._take, collect or step.collect))
 
-    def _take(self, result: Result) -> None:
+    def _take(self, collect: Callable[[State], None] | None, result: TileResult) -> None:
         runtime, work = self._runtime, self._work
+        if collect:
+            with np.errstate(all="ignore"):
+                collect(result.partial)
         for name, share in result.shares.items():
             box = operand_box(work.outputs[name].shape, result.box)
             first = all(own[0] == part[0] for own, part in zip(box, result.box, strict=True))
@@ -101,7 +110,7 @@ class Passes:
         for phase, seconds in result.seconds.items():
             side_by_side = phase not in runtime.backend.shared_phases
             runtime.seconds[phase] += seconds / self._executor.workers if side_by_side else seconds
-        if work.reduced:
+        if work.kernels:
             runtime.kernels[result.kernel] += 1
         runtime.warnings |= dict.fromkeys(result.warnings)
         if runtime.progress:
@@ -114,7 +123,9 @@ class Passes:
         for tensor in self._outputs.get(name, ()):
             storage, layout = tensor.tile(operand_box(tensor.layout.shape, block))
             rounded = np.empty(layout.shape, layout.dtype.carrier)
-            round_into(rounded, values.reshape(layout.shape))
+            layout.dtype.round_into(rounded, values.reshape(layout.shape))
+            found = overflow_warnings(rounded, layout.dtype, [(values, FLOAT64)])
+            self._runtime.warnings |= dict.fromkeys(found)
             storage.write(layout, rounded)
 
     def _count_bytes(self) -> None:
@@ -130,16 +141,16 @@ class Passes:
             counts["write"] += sum(tensor.layout.nbytes for tensor in tensors)
 
 
-class _PairwiseFold:
-    """Merges states in a fixed binary tree, so that rounding grows only with its depth."""
+class _Fold:
+    """Merges states from left to right, or in a fixed binary tree, whose rounding grows slowly."""
 
-    def __init__(self, merge: Callable[[State, State], State]) -> None:
-        self._merge = merge
+    def __init__(self, merge: Callable[[State, State], State], left_to_right: bool) -> None:
+        self._merge, self._left_to_right = merge, left_to_right
         self._stack: list[tuple[int, State]] = []
 
     def add(self, state: State) -> None:
         depth = 0
-        while self._stack and self._stack[-1][0] == depth:
+        while self._stack and (self._left_to_right or self._stack[-1][0] == depth):
             state = self._merge(self._stack.pop()[1], state)
             depth += 1
         self._stack.append((depth, state))

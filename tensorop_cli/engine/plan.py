@@ -7,8 +7,8 @@ from typing import NamedTuple
 from tensorop_cli.core.dtypes import FLOAT64, DType
 from tensorop_cli.core.layout import Box, Layout, Shape
 from tensorop_cli.engine.tiling import Cost, Problem, c_order, choose_tile
-from tensorop_cli.reductions.work import Pass, Work
-from tensorop_cli.store.tensor import Tensor
+from tensorop_cli.engine.work import Pass, Work
+from tensorop_cli.tensors.tensor import Tensor
 
 # A tile takes at most this share of the budget, and so does scratch memory.
 BUDGET_SHARES = 4
@@ -94,16 +94,19 @@ def _problem(
         else:
             orders.add(_axis_order(layout))
     run_bytes = _MEMORY_RUN_BYTES if limits.in_memory else _FILE_RUN_BYTES
+    costs = tuple(_costs(work, inputs, outputs, limits))
+    needs_dense = not (limits.array_code or next(iter(work.inputs.values())).any_strides)
     return Problem(
         domain,
         work.reduced,
-        tuple(_costs(work, inputs, outputs, limits)),
+        costs,
         budget=limits.memory // BUDGET_SHARES,
         best_elements=limits.tile_elements,
         grain=grain,
         orders=tuple(sorted(orders)),
-        wanted_run=run_bytes // inputs["x"].layout.dtype.itemsize,
+        wanted_run=run_bytes // next(iter(inputs.values())).layout.dtype.itemsize,
         split_reads_again=len(work.split) > 1 and not limits.in_memory,
+        spares_copies=needs_dense and costs[0].unless_contiguous,
     )
 
 
@@ -121,7 +124,7 @@ def _costs(
         dense = name not in inputs or inputs[name].layout.contiguous
         yield Cost(operand.shape, size, limits.in_memory and dense and stored == operand.dtype)
     # Float64 values may be extreme, which only array code takes.
-    if limits.array_code or (work.reduced and work.inputs["x"].dtype == FLOAT64):
+    if limits.array_code or (work.kernels and work.dtype == FLOAT64):
         yield Cost(work.domain, _ARRAY_CODE_BYTES)
 
 

@@ -2,20 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import median
-from typing import NamedTuple
 
-from tensorop_cli.engine.in_memory import resident_runtime
-from tensorop_cli.engine.pipeline import Link, dense_outputs, run_chain
-from tensorop_cli.engine.run import Destination, copy
-from tensorop_cli.engine.runtime import Runtime
-from tensorop_cli.store.tensor import Tensor
-
-
-class Repeats(NamedTuple):
-    runs: int
-    min_s: float
-    median_s: float
-    max_s: float
+from tensorop_cli.engine.chain import Link, run_chain
+from tensorop_cli.engine.run_work import Destination, copy
+from tensorop_cli.engine.runtime import Runtime, resident_runtime
+from tensorop_cli.tensors.tensor import Tensor
 
 
 def time_chain(
@@ -24,8 +15,11 @@ def time_chain(
     outputs: Mapping[str, Destination],
     runs: int,
     runtime: Runtime,
-) -> Repeats:
-    """Hold everything on the device, warm up, time `runs` runs, then deliver the outputs."""
+) -> list[float]:
+    """Hold everything on the device, warm up, time `runs` runs, then write the outputs.
+
+    Returns the seconds of each run, in rising order.
+    """
 
     def held(tensor: Tensor) -> Tensor:
         own = runtime.backend.empty(tensor.layout.dtype, tensor.layout.shape)
@@ -34,11 +28,12 @@ def time_chain(
 
     x = held(x)
     links = [
-        Link(each, {name: held(side) for name, side in sides.items()}) for each, sides in links
+        link._replace(sides={name: held(side) for name, side in link.sides.items()})
+        for link in links
     ]
     results = {
         name: runtime.backend.empty(layout.dtype, layout.shape)
-        for name, layout in dense_outputs(links[-1].inference).items()
+        for name, layout in links[-1].outputs.items()
     }
     destinations = {name: Destination.of(tensor) for name, tensor in results.items()}
     read_bytes = runtime.bytes["read"]
@@ -53,13 +48,12 @@ def time_chain(
     with Runtime(runtime.settings, progress=runtime.progress) as writing:
         for name, destination in outputs.items():
             copy(results[name], destination, writing)
-        repeats = Repeats(runs, min(seconds[1:]), median(seconds[1:]), max(seconds[1:]))
     transfers = [each.seconds.pop("transfer", 0.0) for each in (runtime, writing)]
     read_s, write_s = (sum(each.seconds.values()) for each in (runtime, writing))
     runtime.seconds.clear()
-    runtime.seconds.update(read=read_s, compute=repeats.median_s, write=write_s)
+    runtime.seconds.update(read=read_s, compute=median(seconds[1:]), write=write_s)
     if any(transfers):
         runtime.seconds["transfer"] = sum(transfers)
     runtime.bytes["read"], runtime.bytes["write"] = read_bytes, writing.bytes["write"]
     runtime.bytes["compute"] = resident.bytes["compute"]
-    return repeats
+    return sorted(seconds[1:])

@@ -6,16 +6,17 @@ from contextlib import ExitStack
 
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.layout import Layout, Shape
-from tensorop_cli.engine.devices import open_backend
-from tensorop_cli.engine.executor import Executor, ThreadExecutor
+from tensorop_cli.core.progress import Progress
+from tensorop_cli.engine.backends.choice import open_backend
+from tensorop_cli.engine.executors.threads import Executor, ThreadExecutor
 from tensorop_cli.engine.plan import BUDGET_SHARES, Plan
-from tensorop_cli.engine.settings import Settings
-from tensorop_cli.store.memory import empty_tensor
-from tensorop_cli.store.scratch import Scratch
-from tensorop_cli.store.tensor import Tensor
+from tensorop_cli.engine.settings import DEFAULT_MEMORY, Settings
+from tensorop_cli.engine.work import Work
+from tensorop_cli.tensors.memory import empty_tensor
+from tensorop_cli.tensors.scratch import Scratch
+from tensorop_cli.tensors.tensor import Tensor
 
-Progress = Callable[[int, int], None]
-"""Told the bytes done and the bytes in all, of the piece of work in hand."""
+_NO_BUDGET = 1 << 62
 
 
 class Runtime(ExitStack):
@@ -53,7 +54,17 @@ class Runtime(ExitStack):
             return self.backend.empty(dtype, shape)
         return self._scratch.tensor(dtype, shape)
 
-    def executor(self, plan: Plan, far_output: bool) -> Executor:
+    def executor(self, work: Work, plan: Plan, far_output: bool) -> Executor:
         if self.remote is not None:
             return self.remote(plan)
-        return ThreadExecutor(self.backend, plan.workers, far_output)
+        return ThreadExecutor(self.backend, work, plan.workers, far_output)
+
+
+def resident_runtime(settings: Settings) -> Runtime:
+    """For tensors that are held on the backend's device."""
+    if settings.backend == "cupy":
+        # One stream takes all the work. The default budget is for streaming: here it would
+        # only cut one launch into many.
+        memory = _NO_BUDGET if settings.memory == DEFAULT_MEMORY else settings.memory
+        settings = settings._replace(threads=1, memory=memory)
+    return Runtime(settings, in_memory=True)

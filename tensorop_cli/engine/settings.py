@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.notation import parse_bytes
-from tensorop_cli.ops.params import Param, choice, integer, positive_integer
+from tensorop_cli.core.params import Param, choice, integer, positive_integer
+from tensorop_cli.core.text import format_list
 
 DEFAULT_MEMORY = 256 << 20
 MIN_MEMORY = 1024
@@ -56,6 +57,10 @@ class Settings(NamedTuple):
     device: int | None = None
     scheduler: str | None = None
 
+    def on_host(self) -> "Settings":
+        """Values are judged on this machine's CPU, wherever the job runs."""
+        return Settings("numpy", "auto", self.threads, self.memory)
+
     @classmethod
     def read(cls, given: Mapping[str, object]) -> "Settings":
         values = {
@@ -63,9 +68,23 @@ class Settings(NamedTuple):
         }
         if values["device"] is not None and values["backend"] != "cupy":
             raise InputError("--device picks a GPU", "Add --backend cupy.")
+        if values["kernel"] not in ("auto", "array"):
+            _check_kernel_name(values["backend"], values["kernel"])
         values["threads"] = values["threads"] or allowed_cores()
         values["memory"] = values["memory"] or DEFAULT_MEMORY
         return cls(**values)
+
+
+def _check_kernel_name(backend: str, kernel: str) -> None:
+    """Here, since a job on layouts or views opens no backend."""
+    from tensorop_cli.native.cpu import library
+
+    if kernel not in (library.BUILDS if backend == "numpy" else ("cuda",)):
+        compiled = library.runnable() if backend == "numpy" else ("cuda",)
+        raise InputError(
+            f"--kernel: the {backend} backend has no kernel {kernel!r}",
+            f"Use {format_list(('auto', *compiled, 'array'), 'or')}.",
+        )
 
 
 def allowed_cores() -> int:

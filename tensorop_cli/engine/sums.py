@@ -5,9 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorop_cli.core.layout import Box
-from tensorop_cli.kernels.extremes import Scaled
-from tensorop_cli.kernels.partials import two_sum
-from tensorop_cli.store.tensor import HostArray, Tensor
+from tensorop_cli.core.scaled import Scaled, two_sum
+from tensorop_cli.tensors.tensor import HostArray, Tensor
 
 
 class Sum:

@@ -33,9 +33,14 @@ class Problem(NamedTuple):
     """The axes of each storage, from fastest to slowest."""
     wanted_run: int
     split_reads_again: bool
+    spares_copies: bool
+    """A contiguous tile is computed where it lies, and any other is copied in and out."""
+
+    def is_contiguous(self, tile: Sequence[int]) -> bool:
+        return run_length(tile, self.domain, c_order(self.domain)) >= prod(tile)
 
     def footprint(self, tile: Sequence[int]) -> int:
-        contiguous = run_length(tile, self.domain, c_order(self.domain)) >= prod(tile)
+        contiguous = self.is_contiguous(tile)
         return sum(
             cost.bytes * prod(map(min, cost.shape, tile))
             for cost in self.costs
@@ -67,6 +72,8 @@ def choose_tile(problem: Problem) -> Shape | None:
     if not reduced or not problem.fits(whole):
         return split
     fused = _grown(problem, whole)
+    if problem.spares_copies and problem.is_contiguous(split) and not problem.is_contiguous(fused):
+        return split
     enough = min(problem.shortest_run(split), problem.wanted_run)
     efficient = 4 * problem.shortest_run(fused) >= enough
     # Splitting a file's units means reading it again. Otherwise it is free, and shares out.

@@ -1,25 +1,34 @@
-"""The ops: their parameters, what they infer and check, and what they lower to."""
+"""The ops. Each family is one folder, whose `OPS` lists its declarations."""
 
-from tensorop_cli.ops.broadcast import BROADCAST
-from tensorop_cli.ops.groupnorm import GROUPNORM, GROUPNORM_BACKWARD
-from tensorop_cli.ops.layernorm import LAYERNORM, LAYERNORM_BACKWARD
-from tensorop_cli.ops.norm import NORM
-from tensorop_cli.ops.permute import PERMUTE
-from tensorop_cli.ops.reshape import RESHAPE
-from tensorop_cli.ops.rmsnorm import RMSNORM, RMSNORM_BACKWARD
+import copyreg
+from importlib import import_module
 
-OPS = {
-    op.name: op
-    for op in (
-        LAYERNORM,
-        RMSNORM,
-        GROUPNORM,
-        LAYERNORM_BACKWARD,
-        RMSNORM_BACKWARD,
-        GROUPNORM_BACKWARD,
-        NORM,
-        BROADCAST,
-        RESHAPE,
-        PERMUTE,
-    )
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.text import format_list
+from tensorop_cli.ops.op import Op
+
+FAMILIES = (
+    "normalise",
+    "softmax",
+    "pnorm",
+    "layout",
+)
+
+OPS: dict[str, Op] = {
+    op.name: op for family in FAMILIES for op in import_module(f"{__name__}.{family}").OPS
 }
+
+
+def find_op(given: str) -> Op:
+    """By the name of its command or of its function."""
+    if (name := str(given).replace("_", "-")) not in OPS:
+        raise InputError(f"{given!r} is not an op", f"Use {format_list(OPS, 'or')}.")
+    return OPS[name]
+
+
+def op_named(name: str) -> Op:
+    return OPS[name]
+
+
+# A batch sends its jobs to other processes, and a declaration holds closures.
+copyreg.pickle(Op, lambda op: (op_named, (op.name,)))

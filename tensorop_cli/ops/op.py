@@ -3,14 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorop_cli.core.dtypes import FLOAT64, DType
+from tensorop_cli.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType, result_float
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.layout import MAX_RANK, AnyLayout, Layout, dense_layout
-from tensorop_cli.ops.conventions import Conventions
-from tensorop_cli.ops.params import Param
+from tensorop_cli.core.layout import MAX_RANK, AnyLayout, Layout, PartialShape, Shape
+from tensorop_cli.core.params import Param
+from tensorop_cli.core.text import format_shape
 
 if TYPE_CHECKING:
-    from tensorop_cli.reductions.work import Work
+    from tensorop_cli.check.diagnosis.faults import OpCheck
+    from tensorop_cli.engine.work import Work
 
 
 class SideInput(NamedTuple):
@@ -19,8 +20,13 @@ class SideInput(NamedTuple):
     name: str
     help: str
     required: bool = False
+    """Such an input has the shape of x."""
     gives: str | None = None
     """The parameter that this tensor's values stand for, in place of being an operand."""
+    on_request: bool = False
+    """It makes the op another one, so a probe has it only when it is asked for."""
+    non_negative: bool = False
+    """A negative value is refused, before anything is computed."""
 
 
 class Call(NamedTuple):
@@ -28,8 +34,12 @@ class Call(NamedTuple):
 
     inputs: Mapping[str, AnyLayout]
     params: Mapping[str, Any]
-    like: Conventions
+    like: str | None
+    """The framework whose conventions to follow."""
     out_dtype: DType | None
+
+    def note(self, change: str) -> str:
+        return f"--like {self.like}: {change}"
 
     def result_dtype(self) -> DType:
         """The dtype of an arithmetic op's main output."""
@@ -39,21 +49,51 @@ class Call(NamedTuple):
                     f"{name} is {layout.dtype}, and only the layout ops take complex numbers",
                     "Save its magnitudes, or its real and imaginary parts, as floats.",
                 )
-        return self.out_dtype or as_float(self.inputs["x"].dtype)
+        return self.out_dtype or result_float(self.inputs["x"].dtype)
+
+    def working_dtype(self) -> DType:
+        """For a kernel that has one dtype: it holds every input, and the result is rounded once."""
+        result, dtypes = self.result_dtype(), {each.dtype for each in self.inputs.values()}
+        widens = result == FLOAT32 and all(each.is_float and each != FLOAT64 for each in dtypes)
+        return result if widens or dtypes == {result} else FLOAT64
 
 
 class Inference(NamedTuple):
-    """An op has either `work` or `view`. Neither may be called while a layout is unresolved."""
+    """An op has `work` and `check`, or else `view`. None is called while a layout is unresolved."""
 
     outputs: Mapping[str, AnyLayout]
     params: Mapping[str, object]
     """As they took effect."""
     work: Callable[[], "Work"] | None = None
+    check: Callable[[], "OpCheck"] | None = None
     view: Callable[[Layout], Layout | None] | None = None
     """The output as a view of an x with any strides, or None if those need a copy first."""
     is_view: bool | None = False
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+
+class OpSample(NamedTuple):
+    """A call with random values, for `backends --test` and the generic tests.
+
+    Between them, an op's samples reach every loop of its kernels.
+    """
+
+    shape: Shape
+    params: Mapping[str, object] = {}
+    sides: Mapping[str, Shape] = {}
+    dtypes: tuple[DType, ...] = FLOATS
+    memory: int | None = None
+    """A budget so small that a row is split between tiles."""
+    scale: float = 1.0
+    """Of the values of x."""
+
+
+class Longer(NamedTuple):
+    """The named tuple of a call that has more outputs, and the keywords that make such a call."""
+
+    returns: Any
+    keywords: tuple[str, ...]
 
 
 class Op(NamedTuple):
@@ -64,33 +104,34 @@ class Op(NamedTuple):
     params: tuple[Param, ...]
     outputs: tuple[str, ...]
     infer: Callable[[Call], Inference]
+    samples: tuple[OpSample, ...]
+    returns: Any = None
+    """The named tuple that its function returns, if it has several outputs."""
+    forward: "Op | None" = None
+    """The op of which it is the gradient, whose outputs it may be given."""
+    main_input: str = "x"
+    """What its main input is, for the user. Any but x is that output of `forward`."""
+    probe_shape: Shape = (8, 768)
     layout_only: bool = False
     """It moves values and computes none."""
+    longer: Longer | None = None
 
+    def result(self, outputs: Mapping[str, Any]) -> Any:
+        """What its function returns."""
+        if self.returns is None:
+            return outputs[self.outputs[0]]
+        is_longer = not outputs.keys() <= set(self.returns._fields)
+        kind = self.longer.returns if self.longer and is_longer else self.returns
+        return kind._make(map(outputs.get, kind._fields))
 
-def as_float(dtype: DType) -> DType:
-    return dtype if dtype.is_float else FLOAT64
+    @property
+    def tuples(self) -> tuple[Any, ...]:
+        """Each type that `result` may have."""
+        return tuple(filter(None, (self.returns, self.longer and self.longer.returns)))
 
-
-def layout_inference(
-    call: Call,
-    y: AnyLayout,
-    params: Mapping[str, object],
-    view: Callable[[Layout], Layout | None],
-    is_view: bool | None,
-    notes: list[str],
-) -> Inference:
-    """The inference of a layout op, whose output is no view if it changes dtype."""
-    if call.out_dtype not in (None, y.dtype):
-        assert call.out_dtype is not None
-        if y.dtype.kind == "complex":
-            raise InputError(
-                f"--out-dtype {call.out_dtype} would drop the imaginary part of x", "Leave it out."
-            )
-        notes = [note for note in notes if not note.startswith("view")]
-        notes = [*notes, f"copy: --out-dtype converts {y.dtype} to {call.out_dtype}"]
-        y, is_view = dense_layout(call.out_dtype, y.shape), False
-    return Inference({"y": y}, params, view=view, is_view=is_view, notes=tuple(notes))
+    @property
+    def function_name(self) -> str:
+        return self.name.replace("-", "_")
 
 
 def check_any_rank_has(axis: int, flag: str) -> None:
@@ -111,3 +152,22 @@ def positive_axis(axis: int, rank: int, flag: str) -> int:
         f"{flag} {axis} is out of range for x of rank {rank}",
         f"Give an axis from {-rank} to {rank - 1}.",
     )
+
+
+def agreed_shape(
+    flag: str,
+    given: PartialShape | None,
+    wanted: PartialShape | None,
+    what: str,
+    hint: str | None = None,
+) -> PartialShape | None:
+    """All that two descriptions of one shape say between them."""
+    if given is None or wanted is None:
+        return wanted if given is None else given
+    pairs = list(zip(given, wanted, strict=False))
+    if len(given) != len(wanted) or any(None not in pair and pair[0] != pair[1] for pair in pairs):
+        raise InputError(
+            f"{flag} has shape {format_shape(given)}, but {what} is {format_shape(wanted)}",
+            hint or f"Give a tensor of shape {format_shape(wanted)}.",
+        )
+    return tuple(a if b is None else b for a, b in pairs)

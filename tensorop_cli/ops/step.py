@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import MAX_RANK, AnyLayout, Layout, PartialShape
+from tensorop_cli.core.params import Param, choice, flag_of, float_dtype
 from tensorop_cli.core.text import format_shape
-from tensorop_cli.ops.conventions import FRAMEWORKS, Conventions
 from tensorop_cli.ops.op import Call, Inference, Op
-from tensorop_cli.ops.params import Param, choice, flag_of, float_dtype
 
-LIKE = choice("like", tuple(FRAMEWORKS), "Follow this framework's conventions.")
+LIKE = choice(
+    "like", ("torch", "megengine", "onnx", "ascend"), "Follow this framework's conventions."
+)
 OUT_DTYPE = Param(
     "out_dtype", float_dtype, "DTYPE", "Round the main output, once, to f16, bf16, f32 or f64."
 )
@@ -20,9 +21,9 @@ OUT_DTYPE = Param(
 class Step(NamedTuple):
     op: Op
     inputs: Mapping[str, Any]
-    """The side inputs that were given: references from a command, arrays from Python."""
+    """The side inputs that were given: references from a command, tensors from Python."""
     params: Mapping[str, Any]
-    like: Conventions
+    like: str | None
     out_dtype: DType | None
 
     @classmethod
@@ -42,7 +43,7 @@ class Step(NamedTuple):
             op,
             {side.name: given[side.name] for side in op.inputs if given.get(side.name) is not None},
             {param.name: param.value(given.get(param.name)) for param in op.params},
-            FRAMEWORKS.get(LIKE.value(given.get("like")), Conventions()),
+            LIKE.value(given.get("like")),
             OUT_DTYPE.value(given.get("out_dtype")),
         )
 
@@ -62,6 +63,11 @@ class Step(NamedTuple):
                         "Write a size in place of each ?.",
                     )
         return inference
+
+
+def keywords_of(op: Op) -> list[str]:
+    """All that `Step.read` reads."""
+    return [side.name for side in op.inputs] + [p.name for p in (*op.params, LIKE, OUT_DTYPE)]
 
 
 def shape_tensor_length(name: str, layout: AnyLayout) -> int | None:

@@ -1,1 +1,1 @@
-"""Tensors in files and in memory: references, formats and safe output."""
+"""Opening references, and writing outputs safely, in any format of the registry."""

@@ -4,37 +4,16 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from tensorop_cli.core.dtypes import find_dtype
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import format_list
+from tensorop_cli.formats.base.format import Target
+from tensorop_cli.formats.registry import OUTPUT_SUFFIXES, PIPE_FORMAT, WRITABLE, format_by_suffix
 from tensorop_cli.store.reader import Reader
-from tensorop_cli.store.reference import cuts, parse_suffix
+from tensorop_cli.store.references import cuts, parse_suffix, split_name, split_output
 
 STDOUT = "-"
-COMPRESSIONS = ("gzip", "lzf", "zstd")
-
-_FORMATS = {
-    ".npy": "NPY",
-    ".npz": "NPZ",
-    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".nc"), "HDF5"),
-    ".safetensors": "safetensors",
-    ".zarr": "Zarr",
-    **dict.fromkeys((".bin", ".raw"), "raw"),
-}
-_KEYED = ("HDF5", "NPZ", "safetensors", "Zarr")
-_NESTED = ("HDF5", "Zarr")
-
-
-class Target(NamedTuple):
-    """`name` is the op's name for the output, and `ref` reads it back."""
-
-    name: str
-    ref: str
-    path: str
-    key: str | None
-    format: str
 
 
 def resolve_targets(specs: Sequence[str], names: Sequence[str]) -> list[Target]:
@@ -55,28 +34,29 @@ def is_stream(path: str) -> bool:
 def _resolve(spec: str, names: Sequence[str]) -> list[Target]:
     if "\0" in spec:
         raise InputError(f"the output {spec!r} holds a NUL character")
-    name, ref = _split_name(spec, names)
-    path, key = _split_key(os.path.expanduser(ref))
-    format_name = format_by_suffix(path) or ("NPY" if is_stream(path) else None)
-    if format_name is None:
+    name, ref = split_name(spec, names)
+    path, key = split_output(os.path.expanduser(ref))
+    format = format_by_suffix(path) or (PIPE_FORMAT if is_stream(path) else None)
+    if format is None:
         raise _unknown_suffix(path)
-    if format_name not in _KEYED:
+    if not format.keyed:
         if key is not None:
+            keyed = sorted(each.suffixes[0] for each in WRITABLE if each.keyed)
             raise InputError(
                 f"{path} holds one tensor, so takes no key ({key!r})",
-                "Leave out the key, or write to .h5, .npz, .safetensors or .zarr.",
+                f"Leave out the key, or write to {format_list(keyed, 'or')}.",
             )
-        return [Target(name or names[0], path, path, None, format_name)]
+        return [Target(name or names[0], path, path, None, format)]
     key = key or ""
-    if format_name in _NESTED and {".", ".."} & set(key.split("/")):
+    if format.nested and {".", ".."} & set(key.split("/")):
         raise InputError(f"the key {key!r} cannot hold '.' or '..' as a part")
     _refuse_suffix(path, key)
     is_group = key == "" or key.endswith("/")
-    key = (re.sub("/+", "/", key) if format_name in _NESTED else key).lstrip("/")
+    key = (re.sub("/+", "/", key) if format.nested else key).lstrip("/")
     chosen = [name] if name else names if is_group else names[:1]
     keys = [key + each if is_group else key for each in chosen]
     return [
-        Target(each, f"{path}:{full}", path, full, format_name)
+        Target(each, f"{path}:{full}", path, full, format)
         for each, full in zip(chosen, keys, strict=True)
     ]
 
@@ -104,44 +84,12 @@ def _is_stored(path: str, key: str) -> bool:
     return False
 
 
-def _split_name(spec: str, names: Sequence[str]) -> tuple[str | None, str]:
-    name, equals, ref = spec.partition("=")
-    if not equals or not name.isidentifier():
-        return None, spec
-    path = _split_key(spec)[0]
-    if os.path.lexists(path) or os.path.isdir(os.path.dirname(path)):
-        return None, spec
-    if name not in names:
-        raise InputError(
-            f"there is no output named {name!r}, only {format_list(names)}",
-            f"For a file of that name, write ./{spec}.",
-        )
-    return name, ref
-
-
-def _split_key(ref: str) -> tuple[str, str | None]:
-    if ":" in ref and not os.path.lexists(ref):
-        # A colon in a folder that exists is part of its name.
-        folder = os.path.dirname(ref)
-        while folder and not os.path.isdir(folder):
-            folder = os.path.dirname(folder)
-        for colon in re.finditer(":", ref):
-            if colon.start() > len(folder) and format_by_suffix(ref[: colon.start()]):
-                return ref[: colon.start()].rstrip("/"), ref[colon.end() :]
-    return ref.rstrip("/") if format_by_suffix(ref) == "Zarr" else ref, None
-
-
-def format_by_suffix(path: str) -> str | None:
-    suffix = os.path.splitext(path.rstrip("/"))[1].lower()
-    return None if path.endswith("/") and suffix != ".zarr" else _FORMATS.get(suffix)
-
-
 def _unknown_suffix(path: str) -> InputError:
     if os.path.isdir(path):
         return InputError(
             f"the output {path} is a folder", f"Name a file in it: {os.path.join(path, 'y.npy')}."
         )
-    hint = f"End its name in {format_list(_FORMATS, 'or')}; '-' is standard output."
+    hint = f"End its name in {format_list(OUTPUT_SUFFIXES, 'or')}; '-' is standard output."
     if "@" in path and find_dtype(path.rpartition("@")[2].partition(":")[0]):
         hint = "An output takes no @DTYPE. Use --out-dtype."
     elif path.endswith("]"):
@@ -161,7 +109,7 @@ def _refuse_clashes(targets: Sequence[Target]) -> None:
                 "Give each its own file or key.",
             )
     for (path, key), target in places.items():
-        while key and target.format in _NESTED and (key := key.rpartition("/")[0]):
+        while key and target.format.nested and (key := key.rpartition("/")[0]):
             if (path, key) in places:
                 raise InputError(
                     f"{places[path, key].ref} cannot be both a tensor and the group of {target.ref}"

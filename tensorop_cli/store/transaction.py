@@ -9,21 +9,42 @@ from contextlib import ExitStack, contextmanager
 from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.core.text import format_bytes, format_list
-from tensorop_cli.store.flat import write_error
-from tensorop_cli.store.formats.single import SingleOutput, StreamOutput
-from tensorop_cli.store.output import Output
-from tensorop_cli.store.parcels import Options, Outbox, Parcel
-from tensorop_cli.store.staging import Stagings
-from tensorop_cli.store.targets import COMPRESSIONS, Target, is_stream
-from tensorop_cli.store.tensor import Tensor
+from tensorop_cli.formats.base.format import Target
+from tensorop_cli.formats.base.output import COPY_BYTES, Options, Output, Slot, StagedFile
+from tensorop_cli.formats.base.staging import Staging, Stagings
+from tensorop_cli.formats.registry import COMPRESSIONS, WRITABLE, OpenFiles, load_class
+from tensorop_cli.store.streams import StreamOutput
+from tensorop_cli.store.targets import is_stream
+from tensorop_cli.tensors.flat import write_error
+from tensorop_cli.tensors.tensor import Tensor
+
+_IN_PLACE = " or ".join(each.name for each in WRITABLE if each.adds_in_place and not each.is_folder)
+"""The formats that are copied unless --in-place is given. A folder never is."""
+
+
+class PendingOutputs:
+    """Where a job leaves its finished files, for another process to publish.
+
+    Such a job changes no target, so it can be run twice or given up. `markers` names the
+    publisher's staging in each folder.
+    """
+
+    def __init__(self) -> None:
+        self.markers: dict[str, str] = {}
+        self.replaceable: frozenset[Slot] = frozenset()
+        self.files: list[StagedFile] = []
+
+    def beside(self, path: str) -> Staging:
+        parent = os.path.dirname(path)
+        return Staging(parent, self.markers[parent])
 
 
 class Transaction(ExitStack):
     """Leaving it without `commit` changes no target and leaves no temporary file.
 
     Tensors are written with no lock held. Jobs take turns only to commit. `stagings`, where
-    given, is shared with other transactions and is the caller's to close. If it is an outbox, the
-    commit only leaves parcels there, which `deliver` publishes.
+    given, is shared with other transactions and is the caller's to close. Given `PendingOutputs`,
+    the commit only leaves staged files there, for `publish_staged`.
     """
 
     def __init__(
@@ -34,11 +55,11 @@ class Transaction(ExitStack):
         in_place: bool,
         compress: str | None,
         provenance: Mapping[str, object],
-        stagings: Stagings | Outbox | None = None,
+        stagings: Stagings | PendingOutputs | None = None,
     ) -> None:
         super().__init__()
         self._options = Options(force, in_place, compress, provenance)
-        if isinstance(stagings, Outbox):
+        if isinstance(stagings, PendingOutputs):
             self._options = self._options._replace(replaceable=stagings.replaceable)
         self._parts = ExitStack()
         self._stagings = stagings or self._parts.enter_context(Stagings())
@@ -55,12 +76,12 @@ class Transaction(ExitStack):
         self._outputs: dict[Target, Output | StreamOutput] = {}
         # Every job takes its turns in one order, so no two wait for each other.
         for (path, stream), layouts in sorted(by_file.items()):
+            output = _new_output(path, layouts, self._options, self._stagings)
             if stream:
-                self._streams.append(StreamOutput(path, layouts))
-                self._outputs |= dict.fromkeys(layouts, self._streams[-1])
+                self._streams.append(StreamOutput(output))
             else:
-                self._files.append(_output_class(layouts)(path, layouts, self._options))
-                self._outputs |= dict.fromkeys(layouts, self._files[-1])
+                self._files.append(output)
+            self._outputs |= dict.fromkeys(layouts, self._streams[-1] if stream else output)
 
     def check(self) -> list[str]:
         """Refuse now what would fail later. Touches nothing, and returns warnings."""
@@ -83,7 +104,7 @@ class Transaction(ExitStack):
         if isinstance(output, StreamOutput):
             return output.create()
         with _writing(output):
-            return output.create(target, chunk_hint, self._stagings.beside(output.path))
+            return output.create(target, chunk_hint)
 
     def commit(self) -> None:
         assert not self._unwritten, "every target is created before the commit"
@@ -95,7 +116,7 @@ class Transaction(ExitStack):
             return
         for file in self._files:
             with _writing(file):
-                self._stagings.parcels.append(file.pack(self._stagings.beside(file.path)))
+                self._stagings.files.append(file.stage())
 
     def shared_markers(self) -> list[str]:
         """A new file beside each output that other machines can help to write."""
@@ -103,7 +124,7 @@ class Transaction(ExitStack):
         return [self._stagings.beside(file.path).marker for file in shared]
 
     def _clean_up(self) -> None:
-        # An outbox's owner removes whatever is left in it.
+        # Pending outputs are removed by their publisher.
         ours = bool(self._outputs) and isinstance(self._stagings, Stagings)
         with _signals_held(ours), self._parts:
             for output in (*self._files, *self._streams):
@@ -111,9 +132,9 @@ class Transaction(ExitStack):
 
     def _check_flags(self) -> list[str]:
         compress = self._options.compress
-        if self._options.in_place and not any(file.adds_in_place for file in self._files):
+        if self._options.in_place and not any(file.format.adds_in_place for file in self._files):
             raise InputError(
-                "--in-place adds to an HDF5 file without copying it, and no output is one",
+                f"--in-place adds to an {_IN_PLACE} file without copying it, and no output is one",
                 "Leave it out. To replace a file, the input too, pass --force.",
             )
         if compress is None:
@@ -122,19 +143,20 @@ class Transaction(ExitStack):
             raise InputError(
                 f"unknown compression {compress!r}", f"Use {format_list(COMPRESSIONS, 'or')}."
             )
-        able = [file for file in self._files if file.compressions]
+        able = [file for file in self._files if file.format.compressions]
         if not able:
+            suffixes = sorted(each.suffixes[0] for each in WRITABLE if each.compressions)
             raise InputError(
                 "--compress needs an output that can be compressed",
-                "Write to .h5, .npz or .zarr.",
+                f"Write to {format_list(suffixes, 'or')}.",
             )
         for file in able:
-            if compress not in file.compressions:
+            if compress not in file.format.compressions:
                 raise InputError(
                     f"{file.name} is {file.format}, which cannot hold {compress}",
-                    f"Use --compress {format_list(file.compressions, 'or')}.",
+                    f"Use --compress {format_list(file.format.compressions, 'or')}.",
                 )
-        plain = [file for file in self._files if not file.compressions]
+        plain = [file for file in self._files if not file.format.compressions]
         return [f"{file.name} is not compressed: {file.format} has no such form" for file in plain]
 
     def _check_space(self) -> None:
@@ -148,8 +170,9 @@ class Transaction(ExitStack):
             # Some network file systems report no size at all.
             if disk.f_blocks and needed > (free := disk.f_bavail * disk.f_frsize):
                 hint = "Free some space, or write elsewhere."
-                if any(file.adds_in_place and file.existing_size() for file in self._files):
-                    hint += " Adding to an HDF5 file copies it first, unless --in-place is given."
+                if any(file.format.adds_in_place and file.existing_size() for file in self._files):
+                    hint += f" Adding to an {_IN_PLACE} file copies it first,"
+                    hint += " unless --in-place is given."
                 if any(stream.folder == folder for stream in self._streams):
                     hint += " Output to a pipe waits in the folder that TMPDIR names."
                 raise MachineError(
@@ -159,16 +182,16 @@ class Transaction(ExitStack):
                 )
 
 
-def deliver(
-    parcels: Sequence[Parcel], stagings: Stagings, announce: Callable[[Mapping[str, str]], None]
+def publish_staged(
+    staged: Sequence[StagedFile], stagings: Stagings, announce: Callable[[Mapping[str, str]], None]
 ) -> None:
-    """Publish them together or not at all. Only an HDF5 file takes more than one.
+    """Publish them together or not at all. Only a format that `merges_many` takes several.
 
     Just before, `announce` is told the staged file that each path will be renamed from.
     """
-    by_file: dict[str, list[Parcel]] = {}
-    for parcel in parcels:
-        by_file.setdefault(parcel.path, []).append(parcel)
+    by_file: dict[str, list[StagedFile]] = {}
+    for each in staged:
+        by_file.setdefault(each.path, []).append(each)
     with ExitStack() as stack:
         files = []
         for path, own in sorted(by_file.items()):
@@ -180,8 +203,8 @@ def deliver(
                 if each.options.force or (path, target.key) in each.options.replaceable
             )
             options = own[0].options._replace(force=False, replaceable=replaceable)
-            files.append(stack.enter_context(_output_class(layouts)(path, layouts, options)))
-            files[-1].parcels = own
+            files.append(stack.enter_context(_new_output(path, layouts, options, stagings)))
+            files[-1].staged_files = own
         _publish(files, stagings, lambda: announce({file.path: file.finished for file in files}))
 
 
@@ -193,11 +216,10 @@ def _publish(
     with ExitStack() as turns:
         for file in files:
             with _writing(file):
-                staging = stagings.beside(file.path)
                 if file.takes_turns:
-                    turns.enter_context(staging.turn(file.path))
+                    turns.enter_context(stagings.beside(file.path).turn(file.path))
                     turns.callback(file.close)
-                file.prepare(staging)
+                file.prepare()
         announce()
         for file in files:
             file.confirm()
@@ -207,28 +229,18 @@ def _publish(
                     file.publish()
 
 
-def _output_class(layouts: Mapping[Target, Layout]) -> type[Output]:
+def _new_output(
+    path: str,
+    layouts: Mapping[Target, Layout],
+    options: Options,
+    stagings: Stagings | PendingOutputs,
+) -> Output:
     first, *others = layouts
     for other in others:
         if other.format != first.format:
             raise InputError(f"{first.path} and {other.path} are one file, in two formats")
-    if first.format == "HDF5":
-        from tensorop_cli.store.formats.hdf5_output import Hdf5Output
-
-        return Hdf5Output
-    if first.format == "NPZ":
-        from tensorop_cli.store.formats.npz import NpzOutput
-
-        return NpzOutput
-    if first.format == "safetensors":
-        from tensorop_cli.store.formats.safetensors import SafetensorsOutput
-
-        return SafetensorsOutput
-    if first.format == "Zarr":
-        from tensorop_cli.store.formats.zarr_output import ZarrOutput
-
-        return ZarrOutput
-    return SingleOutput
+    kind: type[Output] = load_class(first.format.output)
+    return kind(path, layouts, options, OpenFiles(COPY_BYTES), stagings.beside)
 
 
 def _check_place(file: Output) -> list[str]:
@@ -246,11 +258,12 @@ def _check_place(file: Output) -> list[str]:
         return []
     except OSError as error:
         raise InputError(f"cannot write {file.name}: {error.strerror}") from None
-    if (is_folder := os.path.isdir(file.path)) != (file.format == "Zarr"):
+    if (is_folder := os.path.isdir(file.path)) != file.format.is_folder:
         raise InputError(f"cannot write {file.name}: it is {'a folder' if is_folder else 'a file'}")
     if not os.access(file.path, os.W_OK):
         raise InputError(f"{file.name} is read-only", "Make it writable, or write elsewhere.")
-    if status.st_nlink > 1 and not is_folder and not (file.options.in_place and file.adds_in_place):
+    in_place = file.options.in_place and file.format.adds_in_place
+    if status.st_nlink > 1 and not is_folder and not in_place:
         return [f"{file.name} has other hard links, which keep the old contents"]
     return []
 
@@ -269,9 +282,9 @@ def _signals_held(needed: bool) -> Iterator[None]:
     if not needed or threading.current_thread() is not threading.main_thread():
         yield
         return
-    heard: list[int] = []
+    received: list[int] = []
     handlers = {
-        number: signal.signal(number, lambda number, _: heard.append(number))
+        number: signal.signal(number, lambda number, _: received.append(number))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     }
     try:
@@ -279,5 +292,5 @@ def _signals_held(needed: bool) -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        if heard:
-            signal.raise_signal(heard[0])
+        if received:
+            signal.raise_signal(received[0])

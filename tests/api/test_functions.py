@@ -3,42 +3,43 @@
 import ast
 import inspect
 import pickle
-from importlib.resources import files
 
 import numpy as np
 import oracle
 import pytest
+import signatures
 
 import tensorop_cli
 from tensorop_cli import InputError, TensorOpError, broadcast, layernorm, norm, permute
 from tensorop_cli.ops import OPS
 
 X = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
-STUB = ast.parse(files("tensorop_cli.api").joinpath("__init__.pyi").read_text())
-DECLARED = {node.name: node for node in STUB.body if hasattr(node, "name")}
+
+
+def test_the_signatures_are_those_of_the_declarations():
+    written, wanted = (
+        ast.dump(ast.parse(text)) for text in (signatures.PATH.read_text(), signatures.text())
+    )
+    assert written == wanted, "Run: python tests/api/signatures.py"
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-def test_the_stub_says_what_the_function_takes_and_returns(op):
-    name = op.name.replace("-", "_")
-    stub, function = DECLARED[name], getattr(tensorop_cli, name)
-    keywords = {
-        argument.arg: inspect.Parameter.empty if default is None else ast.literal_eval(default)
-        for argument, default in zip(stub.args.kwonlyargs, stub.args.kw_defaults, strict=True)
+def test_the_signature_says_what_the_function_takes_and_returns(op):
+    declared = {
+        node.name: node for node in ast.parse(signatures.text()).body if hasattr(node, "name")
     }
-    options = [field.target.id for field in DECLARED["_Options"].body]
-    parameters = inspect.signature(function).parameters
-    assert list(parameters) == ["x", *keywords, *options]
-    assert {key: parameters[key].default for key in keywords} == keywords
-    if len(op.outputs) > 1:
-        assert getattr(tensorop_cli, stub.returns.value.id)._fields == op.outputs
-    assert name in tensorop_cli.__all__
+    keywords = [each.arg for each in declared[op.function_name].args.kwonlyargs]
+    options = [field.target.id for field in declared["_Options"].body]
+    function = getattr(tensorop_cli, op.function_name)
+    assert list(inspect.signature(function).parameters) == ["x", *keywords, *options]
+    assert len(op.outputs) == 1 or op.tuples[-1]._fields == op.outputs
+    assert op.function_name in tensorop_cli.__all__
 
 
 def test_everything_public_exists_and_nothing_else_does():
     assert all(getattr(tensorop_cli, name) for name in dir(tensorop_cli))
     with pytest.raises(AttributeError):
-        _ = tensorop_cli.batchnorm
+        _ = tensorop_cli.convolution
 
 
 def test_functions_and_results_pickle():

@@ -80,7 +80,7 @@ def test_a_bad_line_names_its_cause_and_the_rest_go_on(cli, line, cause):
     assert outcome.code == 2
     assert outcome.stderr.startswith("error: line 2: ")
     assert cause in outcome.stderr
-    assert "failed: line 2\n" in outcome.stdout
+    assert outcome.stdout.split()[:3] == ["failed:", "line", "2"]
     assert "1 ok, 1 failed" in outcome.stdout
     assert contents() == before
 
@@ -149,14 +149,14 @@ def test_reports_are_printed_for_listings_and_mismatches_only(cli):
         "line 3: compare",
     ]
     assert json.loads(lines[-3])["line"] == 4
-    assert lines[-2] == "mismatched: line 3"
+    assert lines[-2] == "mismatched: line 3 (x.npy)"
     assert lines[-1].endswith("3 ok, 1 mismatched")
     assert len(cli("batch", "jobs.txt", "-q").stdout.splitlines()) == 1
 
 
 def test_a_crash_in_one_job_ends_no_other(cli, monkeypatch):
     save_inputs("x")
-    monkeypatch.setattr("tensorop_cli.engine.execute.run_chain", lambda *_: 1 / 0)
+    monkeypatch.setattr("tensorop_cli.jobs.execution.run_chain", lambda *_: 1 / 0)
     code, records = batch(cli, ["norm x.npy -o y.npy", "inspect x.npy"])
     assert (code, outcomes(records)) == (3, ["error", "ok"])
     assert "ZeroDivisionError" in records[0]["error"]["message"]

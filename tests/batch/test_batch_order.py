@@ -20,28 +20,28 @@ from batch_support import (
 )
 
 from tensorop_cli.batch import publisher
-from tensorop_cli.batch.crews import Crew
-from tensorop_cli.batch.jobs import perform
-from tensorop_cli.store.formats import hdf5_output
+from tensorop_cli.batch.pools import Pool
+from tensorop_cli.batch.tasks import perform
+from tensorop_cli.formats.hdf5 import output as hdf5_output
 
 PLACES = ["a.npy", "b.npy", "o.h5:a", "o.h5:b", "o.h5:g/c", "p.h5:a", "o.npz:a", "o.npz:b"]
 
 
-class Shuffled(Crew):
+class Shuffled(Pool):
     """Performs its tasks late and in any order, as the worst of timings would."""
 
-    def __init__(self, run, capacity):
-        super().__init__(run, capacity)
+    def __init__(self, capacity):
+        super().__init__(capacity)
         self._tasks, self._random = {}, random.Random(0)
 
     def start(self, line, task):
         self._tasks[line] = task
 
-    def collect(self, patience):
-        if not self._tasks or not patience:
+    def collect(self, timeout):
+        if not self._tasks or not timeout:
             return []
         line = self._random.choice(sorted(self._tasks))
-        return [(line, perform(self.run, self._tasks.pop(line)))]
+        return [(line, perform(self._tasks.pop(line)))]
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import psutil
 import pytest
 from batch_support import batch, contents, load, normal, outcomes, save_inputs, wait_until
 
-from tensorop_cli.engine import cluster as cluster_module
-from tensorop_cli.engine import dask_executor
+from tensorop_cli.engine.executors import cluster as cluster_module
+from tensorop_cli.engine.executors import dask as dask_executor
 
 distributed = pytest.importorskip("distributed")
 
@@ -139,7 +139,7 @@ def test_tiles_on_a_cluster_keep_the_promise_and_the_local_bits(cli, site, name)
 def test_workers_read_the_files_and_write_zarr_themselves(cli, site, monkeypatch):
     (x,) = save_inputs("x", shape=(64, 1000))
     for method in ("flat.FileStorage.read", "chunked.ChunkedStorage.write"):
-        monkeypatch.setattr(f"tensorop_cli.store.{method}", None)
+        monkeypatch.setattr(f"tensorop_cli.tensors.{method}", None)
     flags = ("--scheduler", site.address, *SMALL)
     assert cli("layernorm", "x.npy[::-1]", *flags, "-o", "out.zarr:y").code == 0
     assert cli("reshape", "out.zarr:y", "--to", "8,8,1000", *flags, "-o", "out.zarr:r").code == 0
@@ -197,7 +197,7 @@ def test_an_unfit_worker_is_named_before_any_work(cli, site, monkeypatch, words,
     def blind_to(part):
         return lambda stamp_of: lambda path: None if part in path else stamp_of(path)
 
-    module = "tensorop_cli.engine.cluster"
+    module = "tensorop_cli.engine.executors.cluster"
     change, complaint = {
         "version": (
             ("tensorop_cli.core.version", "VERSION", lambda _: "0.0.1"),
@@ -238,7 +238,7 @@ def test_a_worker_killed_among_an_ops_tiles_costs_no_result(cli, site):
 
 
 def test_a_worker_killed_in_a_batchs_job_costs_no_result(cli, site, monkeypatch):
-    with site.altered("tensorop_cli.batch.cluster_crew", "perform", killer()) as worker:
+    with site.altered("tensorop_cli.batch.cluster_pool", "perform", killer()) as worker:
         assert_batch_is_as_at_home(cli, monkeypatch, site.address)
     assert worker not in site.client.nthreads()
 

@@ -12,8 +12,8 @@ import pytest
 from process_support import environment
 
 from tensorop_cli import __version__
-from tensorop_cli.cli.command import parse
-from tensorop_cli.cli.commands import NAMES, load_command
+from tensorop_cli.cli.parsing import parse
+from tensorop_cli.cli.registry import NAMES, load_command
 from tensorop_cli.ops import OPS
 
 
@@ -49,7 +49,7 @@ def test_help_shows_every_flag_and_an_example(cli, name):
 @pytest.mark.parametrize("name", [*OPS, "chain"])
 def test_the_example_of_an_op_runs(cli, name):
     shapes = {"x": (32, 32), "dy": (32, 32), "w": 32, "b": 32, "bias": 768, "nchw": (1, 2, 3, 4)}
-    for file, shape in shapes.items():
+    for file, shape in {**shapes, "output": (32, 32)}.items():
         np.save(file, np.ones(shape, np.float32))
     outcome = cli(*example_in(cli(name, "--help").stdout))
     assert outcome.code == 0, outcome.stderr

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from process_support import TENSOROP
 
-from tensorop_cli.kernels.cpu.library import runnable
+from tensorop_cli.native.cpu.library import runnable
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
 

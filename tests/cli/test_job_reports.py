@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tensorop_cli.kernels.cpu.library import runnable
+from tensorop_cli.native.cpu.library import runnable
 
 SAMPLE = f"{Path(__file__).parents[2]}/samples/distilgpt2.h5:block3"
 HEADS = "f32[1,32,12,64]:(24576,64,2048,1)"

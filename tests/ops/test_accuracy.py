@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 from op_support import KERNELS, call, recorded, run_to_arrays, save
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::RuntimeWarning", "error::UserWarning", "ignore:.*integers past 2\\^53"
+    "error::RuntimeWarning",
+    "error::UserWarning",
+    "ignore:.*integers past 2\\^53",
+    "ignore:a finite result overflowed",
 )
 
 FOR_EVERY_KERNEL = {case.id for case in QUICK}

@@ -13,6 +13,8 @@ MODULES = {
     "RMSNormalization": "rmsnormalization",
     "GroupNormalization": "groupnormalization",
     "InstanceNormalization": "instance_normalization",
+    "BatchNormalization": "batch_normalization",
+    "Transpose": "transpose",
     "ReduceL1": "reducel1",
     "ReduceL2": "reducel2",
     "Expand": "expand",
@@ -33,7 +35,12 @@ def node_tests(op_type):
 
 def translate(node, x, operands):
     """Our op and keywords for a node. What the node leaves unsaid is left to `like="onnx"`."""
-    renamed = {"epsilon": "eps", "num_groups": "groups"}
+    renamed = {
+        "epsilon": "eps",
+        "num_groups": "groups",
+        "perm": "dims",
+        "training_mode": "training",
+    }
     keywords = {
         renamed.get(attribute.name, attribute.name): onnx.helper.get_attribute_value(attribute)
         for attribute in node.attribute
@@ -45,9 +52,9 @@ def translate(node, x, operands):
     if node.op_type.startswith("Reduce"):
         axes = {"dim": operands[0].tolist()} if operands and operands[0].size else {}
         return "norm", keywords | axes | {"p": int(node.op_type[-1])}
-    keywords |= dict(zip(("weight", "bias"), operands, strict=False))
-    if node.op_type == "InstanceNormalization":
-        return "groupnorm", keywords | {"groups": x.shape[1]}
+    keywords |= dict(zip(("weight", "bias", "running_mean", "running_var"), operands, strict=False))
+    if node.op_type == "Transpose":
+        return "permute", keywords
     return node.op_type.lower().removesuffix("alization"), keywords
 
 
@@ -58,7 +65,9 @@ def test_node_tests(op_type):
     for case in cases:
         (x, *operands), wanted = case.data_sets[0]
         op, keywords = translate(case.model.graph.node[0], x, operands)
-        outputs = list(outputs_of(call(op, x, **keywords, like="onnx")).values())
+        named = outputs_of(call(op, x, **keywords, like="onnx"))
+        hidden = ("mean", "rstd") if op == "batchnorm" else ()
+        outputs = [each for name, each in named.items() if name not in hidden]
         for got, want in zip(outputs[: len(wanted)], wanted, strict=True):
             np.testing.assert_allclose(
                 got, want, rtol=case.rtol, atol=case.atol, err_msg=case.name, strict=True

@@ -17,7 +17,8 @@ NARROW = ["f16", "bf16", "f32"]
 
 def has_exact_value(case):
     undefined = case.x == "constant" and case.flags.get("eps") == 0
-    return case.size and case.family != "non-finite" and not undefined
+    non_finite = {case.x, case.dy, case.residual} & {"nan", "inf", "-inf", "both-infs"}
+    return case.size and case.family != "non-finite" and not non_finite and not undefined
 
 
 # Hard float64 values are where long double has the least to spare.

@@ -12,13 +12,15 @@ import os
 import shutil
 import signal
 import sys
+from types import SimpleNamespace
 
 import h5py  # noqa: F401
 
-from tensorop_cli import store
+from tensorop_cli import formats, store, tensors
 from tensorop_cli.cli.main import main, run
+from tensorop_cli.formats.base import indexes
 
-STORE = os.path.dirname(store.__file__)
+STORE = tuple(os.path.dirname(package.__file__) for package in (store, formats, tensors))
 OPENED_THE_OUTPUT = "transaction.py"
 
 
@@ -63,8 +65,8 @@ def trial(folder, number, point):
 
 if __name__ == "__main__":
     _, name, trials, *argv = sys.argv
-    # A shell starts its background jobs with Ctrl-C ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A file's age decides whether its index is kept, and every trial must meet the same lines.
+    indexes.time = SimpleNamespace(time_ns=lambda: 0)
     sys.argv[1:] = argv = [*argv, "--quiet", "--threads", "1"]
     last = count_points(argv)
     points = sorted({round(last * (n + 1) / int(trials)) or 1 for n in range(int(trials))})

@@ -8,6 +8,7 @@ import hdf5plugin
 import numpy as np
 import oracle
 import pytest
+import softmax_oracle
 from store_support import (
     assert_same,
     bytes_read,
@@ -34,6 +35,18 @@ ARITHMETIC = [
     ("groupnorm-backward", {"groups": 2, "dy": DY, "weight": BY_CHANNEL}),
     ("norm", {"dim": 0}),
     ("norm", {"dim": 2, "p": 3}),
+    ("layernorm", {"axis": 2, "residual": DY}),
+    ("instancenorm", {"weight": BY_CHANNEL}),
+    ("instancenorm-backward", {"dy": DY, "weight": BY_CHANNEL}),
+    ("batchnorm", {"running_mean": BY_CHANNEL, "running_var": abs(BY_CHANNEL)}),
+    ("batchnorm-backward", {"dy": DY, "weight": BY_CHANNEL}),
+]
+ONE_OUTPUT = [
+    ("softmax", {"dim": 1}),
+    ("logsoftmax", {}),
+    ("softmax-backward", {"dy": DY}),
+    ("logsoftmax-backward", {"dim": 0, "dy": DY}),
+    ("normalize", {"dim": 2}),
 ]
 MOVES = {
     "reshape --to 24,120": X.reshape(24, 120),
@@ -104,19 +117,27 @@ def outputs(cli, *argv):
 
 
 def test_every_op_is_here():
-    assert {op for op, _ in ARITHMETIC} | {move.split()[0] for move in MOVES} == set(OPS)
+    arithmetic = {op for op, _ in ARITHMETIC + ONE_OUTPUT}
+    assert arithmetic | {move.split()[0] for move in MOVES} == set(OPS)
 
 
 @pytest.mark.parametrize("memory", ["256MiB", "64KiB"])
 @pytest.mark.parametrize("store", STORES)
 def test_every_op(cli, store, memory):
     x = STORES[store]("x", X)
+
+    def run(op, keywords):
+        flags = []
+        for name, value in keywords.items():
+            given = STORES[store](name, value) if isinstance(value, np.ndarray) else value
+            flags.append(f"--{name.replace('_', '-')}={given}")
+        return outputs(cli, op, x, *flags, "--memory", memory)
+
+    for op, keywords in ONE_OUTPUT:
+        (got,) = run(op, keywords).values()
+        oracle.assert_accurate(got, softmax_oracle.expect(op.replace("-", "_"), X, **keywords), op)
     for op, keywords in ARITHMETIC:
-        flags = [
-            f"--{name}={STORES[store](name, value) if isinstance(value, np.ndarray) else value}"
-            for name, value in keywords.items()
-        ]
-        got = outputs(cli, op, x, *flags, "--memory", memory)
+        got = run(op, keywords)
         for name, want in oracle.expect(op.replace("-", "_"), X, **keywords).items():
             if want is not None:
                 oracle.assert_accurate(got[name], want, f"{op} {name}")
@@ -149,7 +170,9 @@ def large(tmp_path_factory):
         ("gzip.h5", "70:75,300:600"),
     ],
 )
-def test_a_slice_reads_only_what_it_needs(cli, large, name, index):
+def test_a_slice_reads_only_what_it_needs(cli, large, monkeypatch, name, index):
+    # Below this size, a slice of an NPZ member reads all of it for the checksum.
+    monkeypatch.setattr("tensorop_cli.formats.base.archive.ALWAYS_CHECKED_BYTES", 1 << 20)
     folder, x = large
     want = eval(f"x[{index}]", {"x": x})
     argv = ["reshape", f"{folder / name}[{index}]", "--to", want.shape]

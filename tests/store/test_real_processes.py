@@ -111,7 +111,7 @@ def test_a_signal_from_outside_stops_a_long_job(number):
     save_plainly("a.h5", OLD)
     before = snapshot()
     argv = ["broadcast", "a.h5:x", "--to", "44000,64,96", "-o", "a.h5:y", "--compress", "gzip"]
-    job = start(*argv, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    job = start(*argv)
     while not any(path.stat().st_size > 100_000 for path in Path(HIDDEN).glob("*.partial")):
         assert job.poll() is None, job.stderr.read()
         time.sleep(0.01)

@@ -23,6 +23,7 @@ from store_support import (
 
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.store.reader import Reader
+from tensorop_cli.store.references import split_future_input, split_name
 from tensorop_cli.store.targets import resolve_targets
 
 X = values(4, 5, 6)
@@ -52,7 +53,7 @@ def test_keys_and_slices(acts):
 
 def test_a_slice_reads_only_what_it_needs(monkeypatch):
     # The compiled loop makes the same calls, where they cannot be counted.
-    monkeypatch.setattr("tensorop_cli.store.flat.move_runs", lambda *_: 0)
+    monkeypatch.setattr("tensorop_cli.tensors.flat.move_runs", lambda *_: 0)
     np.lib.format.open_memmap("big.npy", "w+", "f4", (4096, 4096))
     counts, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
@@ -90,7 +91,7 @@ def test_a_missing_key_lists_the_nearest_first(acts):
         ("x.npyy", "Did you mean x.npy?"),
         ("act.h5:block3/x", "act.h5: no such file"),
         ("nowhere/x.npy", "nowhere/x.npy: no such file"),
-        (".", "is a folder"),
+        (".", "tensors: name one"),
         ("", "names no file"),
         ("x.npy:x", "with no key"),
         ("x.npy[9]", "out of range"),
@@ -173,3 +174,32 @@ def test_bad_targets(specs, words):
     with pytest.raises(InputError) as caught:
         resolve_targets(specs, NAMES)
     assert words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("spec", "want"),
+    [
+        ("mean=m.npy", ("mean", "m.npy")),
+        ("y=-", ("y", "-")),
+        ("y=a=b.h5:g/x[0]", ("y", "a=b.h5:g/x[0]")),
+        *((spec, (None, spec)) for spec in ("m.npy", "o.h5:y=1", "./y=m.npy", "lr=3/new.h5:g/x")),
+        *((f"y=1.npy{rest}", (None, f"y=1.npy{rest}")) for rest in ("", "[0]", "@bf16", ":k")),
+    ],
+)
+def test_a_name_is_split_off_unless_a_path_holds_it(spec, want):
+    Path("y=1.npy").touch()
+    os.mkdir("lr=3")
+    assert split_name(spec, NAMES) == want
+
+
+@pytest.mark.parametrize(
+    ("ref", "want"),
+    [
+        ("new.npy[0]", ("new.npy", [""])),
+        ("a:b/new.h5:g/x@bf16", ("a:b/new.h5", ["g/x@bf16", "g/x"])),
+        ("new.h5:g/h/*/x", ("new.h5", ["g/h"])),
+        ("f32[2,3]", None),
+    ],
+)
+def test_an_input_that_is_yet_to_be_written(ref, want):
+    assert split_future_input(ref) == want

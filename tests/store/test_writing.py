@@ -31,8 +31,8 @@ from store_support import (
 
 from tensorop_cli.core.dtypes import BFLOAT16, DTYPES
 from tensorop_cli.core.errors import InputError, MachineError
-from tensorop_cli.store import staging
-from tensorop_cli.store.formats import hdf5_files
+from tensorop_cli.formats.base import staging
+from tensorop_cli.formats.hdf5 import files as hdf5_files
 from tensorop_cli.store.reader import Reader
 
 X = values(30, 40)
@@ -55,7 +55,9 @@ def libraries(request):
 
 @pytest.mark.parametrize("ref", PLACES)
 def test_every_dtype_and_shape_opens_in_the_formats_library(ref):
-    arrays = [np.abs(X).astype(name) for name in DTYPES if name not in ("bfloat16", "complex128")]
+    arrays = [
+        np.abs(X).astype(name) for name in DTYPES if DTYPES[name].in_numpy and name != "complex128"
+    ]
     for array in (*arrays, X[0, 0, ...], X[:, :0], X.T, np.full(3, -0.0)):
         write(ref, array, force=True)
         assert_same(load_plainly(ref), array)

@@ -1,1 +1,0 @@
-"""What can be said of tensors beyond running an op on them."""

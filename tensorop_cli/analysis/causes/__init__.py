@@ -1,1 +1,0 @@
-"""The causes of a mismatch, each a guess that is tested against the data."""

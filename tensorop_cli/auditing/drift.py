@@ -1,0 +1,181 @@
+"""How far one tensor is from another, and how far it may be."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorop_cli.check.rows import numbers
+from tensorop_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, coarser
+from tensorop_cli.core.layout import Box, Shape, whole_box
+from tensorop_cli.core.views import reshaped
+from tensorop_cli.engine.plan import boxes
+from tensorop_cli.tensors.tensor import HostArray, Tensor
+
+_TILE = 1 << 15
+_BINADES = 2200
+# A row counts for at most 2^this typical ones.
+_LARGEST_ROW = 4
+# Rows are counted by their drift in these steps, so that memory does not grow with them.
+_LEVELS = np.geomspace(1e-9, 1, 200)
+# Long sums and libraries' exp and erf leave float32 several roundings off.
+LEAST_ROUNDING = 2.0**-20
+
+
+class Drift(NamedTuple):
+    """Relative L2 distances. Those of integers are the root of the share that differ."""
+
+    plain: float
+    balanced: float
+    """With the largest rows scaled down, since one token can hold nearly all of a norm."""
+    gain: float
+    """The multiple of the reference that comes nearest."""
+    size: float
+    """The reference's root mean square, likewise balanced."""
+    not_finite: int
+    dtype: DType | None
+    """The coarser of the two, by their values. None for integers."""
+    most_rows: float = 0.0
+    """What 9 rows in 10 stay within."""
+    worst_row: float = 0.0
+    """With a row counted as no smaller than a typical one."""
+    row_share: float = 0.0
+    """Integers have this in place of those two: the share of their values that one row holds."""
+
+    @property
+    def rounding(self) -> float:
+        if self.dtype is None:
+            return 0.0
+        underflow = min(self.dtype.bits.smallest / self.size, 1.0) if self.size else 0.0
+        return max(self.dtype.bits.roundoff, underflow, LEAST_ROUNDING)
+
+
+def allowance(explained: float) -> float:
+    """The drift that sound code may give, from that of its inputs plus its own rounding.
+
+    Trained layers multiply it by up to about 2. This allows 3 times at 8%, 4 times at 2% and
+    28 times at 1e-6, where a wide margin hides no fault that matters.
+    """
+    return float(max(1.8 * explained**0.8, 2 * explained))
+
+
+def aligned(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The two in one shape, if one only has axes of the other merged, or axes of size 1."""
+    layouts = got.layout, want.layout
+    if got.layout.size != want.layout.size or len({_kind(each.dtype) for each in layouts}) > 1:
+        return None
+    fewer, more = sorted(({1, *accumulate(each.shape, mul)} for each in layouts), key=len)
+    shape = max((each.shape for each in layouts), key=lambda shape: len(shape) - shape.count(1))
+    first, second = (reshaped(each, shape or (1,)) for each in layouts)
+    if not (fewer <= more and first and second and first.size):
+        return None
+    return got.view(first), want.view(second)
+
+
+def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Drift:
+    """The two have one shape, as has `ignored`, which is True in the rows that do not count."""
+    if _kind(want.layout.dtype) == "int":
+        count = 0
+        for box in _tiles(want.layout.shape):
+            differs = got.tile(box).load() != want.tile(box).load()
+            count += int((differs if ignored is None else differs & ~ignored[_slices(box)]).sum())
+        share = math.sqrt(count / want.layout.size)
+        row_share = want.layout.shape[-1] / want.layout.size
+        return Drift(share, share, 1.0, 0.0, 0, None, row_share=row_share)
+    # By the binade of each row's squared norm: rows, elements, and sums of products.
+    sums, not_finite = np.zeros((5, _BINADES)), 0
+    largest_errors, rows_within = np.zeros(_BINADES), np.zeros(len(_LEVELS) + 1)
+    for box in _tiles(want.layout.shape):
+        values, wanted = _rows(got, box), _rows(want, box)
+        if ignored is not None:
+            counts = ~ignored[_slices(box)][..., 0].reshape(-1)
+            if not counts.any():
+                continue
+            values, wanted = values[counts], wanted[counts]
+        if not (np.abs(values).max() < 6e4 and np.abs(wanted).max() < 6e4):
+            is_masked = _masked(values, got) & _masked(wanted, want)
+            lost = ~(np.isfinite(values) & np.isfinite(wanted))
+            agree = is_masked | (values == wanted) | (np.isnan(values) & np.isnan(wanted))
+            not_finite += int((lost & ~agree).sum())
+            values, wanted = (np.where(lost | is_masked, 0, each) for each in (values, wanted))
+        errors = values - wanted
+        norms = np.vecdot(wanted, wanted)
+        binades = np.where(norms > 0, np.frexp(norms)[1] + _BINADES // 2, 0)
+        widths = np.full(len(norms), errors.shape[1])
+        squares = np.vecdot(errors, errors)
+        terms = norms > 0, widths, norms, squares, np.vecdot(errors, wanted)
+        np.maximum.at(largest_errors, binades, squares)
+        levels = np.searchsorted(_LEVELS, np.sqrt(squares / np.maximum(norms, 1e-200)))
+        rows_within += np.bincount(levels, minlength=len(rows_within))
+        sums += [np.bincount(binades, each, _BINADES) for each in terms]
+    typical = np.searchsorted(np.cumsum(sums[0]), sums[0].sum() / 2)
+    scales = 2.0 ** np.minimum(typical + _LARGEST_ROW - np.arange(_BINADES), 0)
+    _, _, plain_norm, plain_error, _ = sums.sum(axis=1)
+    _, elements, norm, error, product = sums @ scales
+    distances = _root(plain_error, plain_norm), _root(error, norm)
+    most = np.searchsorted(np.cumsum(rows_within), 0.9 * rows_within.sum())
+    worst = np.ldexp(largest_errors, _BINADES // 2 - np.maximum(np.arange(_BINADES), typical)).max()
+    return Drift(
+        *((math.inf, math.inf) if not_finite else distances),
+        float(1 + product / norm) if norm else 1.0,
+        math.sqrt(norm / elements),
+        not_finite,
+        # Values that agree exactly, as those of a mask do, say nothing of the precision.
+        coarser(*(held_dtype(each) if error else each.layout.dtype for each in (got, want))),
+        float(_LEVELS[most]) if most < len(_LEVELS) and not not_finite else math.inf,
+        math.sqrt(worst),
+    )
+
+
+def held_dtype(tensor: Tensor) -> DType:
+    """The half precision that a float32 tensor was widened from, or else its own dtype."""
+    if tensor.layout.dtype != FLOAT32 or not tensor.layout.size:
+        return tensor.layout.dtype
+    fitting = [BFLOAT16, FLOAT16]
+    for box in _tiles(tensor.layout.shape):
+        values = tensor.tile(box).load()
+        if (values.view(np.uint32) & 0xFFFF).any():
+            fitting = [FLOAT16] * np.array_equal(values.astype(np.float16), values, equal_nan=True)
+        if not fitting:
+            return FLOAT32
+    return fitting[0]
+
+
+def largest_of(tensor: Tensor) -> float:
+    return max(float(np.abs(_rows(tensor, box)).max()) for box in _tiles(tensor.layout.shape))
+
+
+def _tiles(shape: Shape) -> Iterator[Box]:
+    tile, room = [], _TILE
+    for size in reversed(shape):
+        tile.append(max(min(size, room), 1))
+        room //= tile[-1]
+    return boxes(whole_box(shape), tuple(reversed(tile)))
+
+
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in box)
+
+
+def _rows(tensor: Tensor, box: Box) -> HostArray:
+    values = np.atleast_1d(numbers(tensor.tile(box)))
+    values = (
+        values.view(np.float64) if values.dtype.kind == "c" else values.astype(float, copy=False)
+    )
+    return values.reshape(-1, values.shape[-1])
+
+
+def _masked(values: HostArray, tensor: Tensor) -> HostArray:
+    """Masks use -inf, -1e9 or the dtype's lowest value for the same thing."""
+    return values <= -min(0.99 * tensor.layout.dtype.bits.largest, 1e8)
+
+
+def _kind(dtype: DType) -> str:
+    return "int" if dtype.kind == "bool" else dtype.kind
+
+
+def _root(error: float, norm: float) -> float:
+    return math.sqrt(error / norm) if norm else math.inf if error else 0.0

@@ -1,0 +1,71 @@
+"""What an audit is asked, and what it finds. This imports no NumPy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from tensorop_cli.check.results import Cause
+from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.records import Record
+from tensorop_cli.core.renames import RenameRule
+from tensorop_cli.engine.settings import Settings
+from tensorop_cli.ops.step import Step
+
+LayerVerdict = Literal["ok", "inherited", "fault", "unpaired"]
+
+
+class AuditJob(NamedTuple):
+    trace: str
+    against: str | None
+    settings: Settings
+    renames: Sequence[RenameRule] = ()
+    keys: Mapping[str, str] = {}
+    """For a dump, the pattern of the keys in each role."""
+    ops: Sequence[tuple[str, Step]] = ()
+    """A pattern of layers, and what they compute."""
+    precision: DType | None = None
+    partial: bool = False
+    plot: str | None = None
+    force: bool = False
+
+
+class AuditedLayer(NamedTuple):
+    """docs/auditing.md describes each field."""
+
+    layer: str
+    call: int
+    op: str | None
+    verdict: LayerVerdict
+    drift: float | None
+    allowed: float | None
+    causes: Sequence[Cause]
+    differences: Sequence[str]
+    not_shown: Sequence[str] | None
+
+
+class Audited(NamedTuple):
+    trace: str
+    against: str | None
+    first_fault: AuditedLayer | None
+    layers: list[AuditedLayer]
+    missing: list[str]
+    """The reference's layers that the trace lacks."""
+    plot: str | None
+    timing: dict[str, float]
+
+    @property
+    def causes(self) -> Sequence[Cause]:
+        return self.first_fault.causes if self.first_fault else ()
+
+    @property
+    def not_shown(self) -> dict[str, int]:
+        """For each fault that some replay could not have shown, how many."""
+        hidden = [name for each in self.layers for name in each.not_shown or ()]
+        return {name: hidden.count(name) for name in dict.fromkeys(hidden)}
+
+    def fields(self) -> Record:
+        return self._asdict() | {"not_shown": self.not_shown}
+
+
+def layer_title(layer: str, call: int = 0) -> str:
+    """The model's own module has no name."""
+    return (layer or "(the model)") + f" (call {call + 1})" * bool(call)

@@ -1,0 +1,182 @@
+"""An audit, from its job to its result."""
+
+import os
+from collections import Counter, defaultdict
+from fnmatch import fnmatchcase
+from itertools import count
+from time import perf_counter
+
+import numpy as np
+
+from tensorop_cli.auditing.job import Audited, AuditedLayer, AuditJob, LayerVerdict, layer_title
+from tensorop_cli.auditing.pairing import Pairing, numbered, pair_calls, refuse_cut_short
+from tensorop_cli.auditing.plot import plot_drift
+from tensorop_cli.auditing.replay import Replayed, Replayer
+from tensorop_cli.auditing.walk import Observed, Walk
+from tensorop_cli.check.plot import check_plot
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.progress import Progress
+from tensorop_cli.core.text import plural
+from tensorop_cli.jobs.result import Result, result
+from tensorop_cli.store.reader import Reader
+from tensorop_cli.tracing.dumps import read_dump
+from tensorop_cli.tracing.reading import read_trace
+from tensorop_cli.tracing.trace import LayerCall, LayerOp, Trace
+
+
+def run_audit(job: AuditJob, progress: Progress | None = None) -> Result[Audited]:
+    start = perf_counter()
+    if job.against is None and (job.plot or job.renames):
+        raise InputError(f"{'--plot' if job.plot else '--rename'} needs --against")
+    if job.plot is not None:
+        check_plot(job.plot, job.force)
+    with Reader(job.settings.memory) as reader, np.errstate(all="ignore"):
+        port = _opened(job.trace, job, reader)
+        if job.against is None:
+            pairing = Pairing(port, port._replace(calls=[], top=[]), {}, [])
+        else:
+            pairing = pair_calls(port, _opened(job.against, job, reader), job.renames)
+        _assign_ops(job, pairing)
+        replays, done, total = _Replays(Replayer(job.settings)), count(1), len(pairing.guide.calls)
+        rounding = job.precision.bits.roundoff if job.precision else 0.0
+        walk = Walk(pairing, replays, rounding, lambda: progress and progress(next(done), total))
+    layers, first = _layers(pairing, walk)
+    if all(each.verdict == "unpaired" for each in layers):
+        raise _nothing_judged(job, [*walk.unfit, *replays.warnings()])
+    if job.against and not first and not job.partial:
+        refuse_cut_short(pairing)
+    if job.plot:
+        plot_drift(job.plot, layers, first)
+    timing = {"total_s": perf_counter() - start}
+    found = Audited(job.trace, job.against, first, layers, pairing.missing, job.plot, timing)
+    warnings = [*replays.warnings(), *(_warnings(pairing, walk, layers) if job.against else ())]
+    return result("audit", found, warnings, first is None)
+
+
+class _Replays:
+    """Replays a layer only if its op can be trusted, and remembers why some could not."""
+
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
+        self._counts = Counter[str]()
+        self._confirmed: set[str] = set()
+        self._left: dict[str, list[str]] = defaultdict(list)
+
+    def __call__(self, port: LayerCall, reference: LayerCall) -> Replayed | None:
+        model = reference if reference.computes else port
+        if not (model.computes and port.inputs and port.outputs):
+            return None
+        self._counts[model.computes.op.name] += 1
+        # Finding what an input hides costs more than the check, so every doubling has its turn.
+        finds_hidden = self._counts[model.computes.op.name].bit_count() == 1
+        try:
+            found = self._replayer.replay(port, model, finds_hidden)
+            doubt = self._doubt(port, reference, model.computes, found)
+        except InputError as error:
+            doubt = error.message
+        if doubt:
+            self._left[doubt].append(layer_title(port.layer))
+        return None if doubt else found
+
+    def _doubt(
+        self, port: LayerCall, reference: LayerCall, computes: LayerOp, found: Replayed
+    ) -> str | None:
+        if reference is not port and reference.computes and reference.inputs and reference.outputs:
+            if (found.causes or computes.by_name) and not self._replayer.confirms(reference):
+                return f"the reference's {reference.kind or 'layer'} does not compute {found.op}"
+        elif computes.by_name and not found.causes:
+            self._confirmed.add(port.kind)
+        elif computes.by_name and port.kind not in self._confirmed:
+            return (
+                f"only its name says that {port.kind} is {found.op}, and it is not "
+                f"({found.causes[0].id}); name its op to hold it to that"
+            )
+        return None
+
+    def warnings(self) -> list[str]:
+        return [f"{_some(layers)} not replayed: {why}" for why, layers in self._left.items()]
+
+
+def _opened(ref: str, job: AuditJob, reader: Reader) -> Trace:
+    path = os.path.expanduser(ref)
+    return (os.path.isfile(path) and read_trace(path, reader)) or read_dump(ref, job.keys, reader)
+
+
+def _assign_ops(job: AuditJob, pairing: Pairing) -> None:
+    """The first pattern that fits a layer of the port serves its partner too."""
+    for pattern, step in reversed(job.ops):
+        calls = [call for call in pairing.port.calls if fnmatchcase(call.layer, pattern)]
+        if not calls:
+            raise InputError(f"--op: no layer of {job.trace} fits {pattern!r}")
+        for call in (*calls, *filter(None, map(pairing.partners.get, calls))):
+            call.computes = LayerOp(step.op, {**step.params, "like": step.like})
+            call.weights = call.weights or call.corners
+
+
+def _layers(pairing: Pairing, walk: Walk) -> tuple[list[AuditedLayer], AuditedLayer | None]:
+    """The port's, and the one whose fault showed first."""
+    is_own = pairing.guide is pairing.port
+    seen = {c if is_own else pairing.partners.get(c, c): each for c, each in walk.observed.items()}
+    own = set(pairing.port.calls)
+    seen |= {call: Observed() for call in pairing.port.calls if call not in seen}
+    listed = {call: each for call, each in seen.items() if each.causes or call in own}
+    layers = []
+    for (call, found), (_, number) in zip(
+        listed.items(), numbered(c.layer for c in listed), strict=True
+    ):
+        replayed = found.replayed
+        if call.outputs or found.causes:
+            layer = AuditedLayer(
+                call.layer,
+                number,
+                replayed and replayed.op,
+                _verdict(found),
+                found.drift,
+                found.allowed,
+                found.causes,
+                [each.evidence for each in replayed.differences] if replayed else [],
+                replayed.not_shown if replayed else None,
+            )
+            layers.append((found.when, layer))
+    faults = [each for each in layers if each[1].causes]
+    return [each for _, each in layers], min(faults)[1] if faults else None
+
+
+def _verdict(found: Observed) -> LayerVerdict:
+    if found.causes:
+        return "fault"
+    if found.drift is None and found.replayed is None:
+        return "unpaired"
+    return "inherited" if found.is_wrong else "ok"
+
+
+def _warnings(pairing: Pairing, walk: Walk, layers: list[AuditedLayer]) -> list[str]:
+    found = [f"--rename {rule} fits no layer of {pairing.port.name}" for rule in pairing.unused]
+    if walk.unfit:
+        found.append(f"{plural(len(walk.unfit), 'output')} not compared; {walk.unfit[0]}")
+    if differing := [each for each in layers if each.differences and each.verdict != "fault"]:
+        names = [layer_title(each.layer, each.call) for each in differing]
+        found.append(f"{_some(names)} right on this input, though {differing[0].differences[0]}")
+    if not walk.compared_inputs:
+        found.append("the model's inputs are not in both runs, so are assumed to be the same")
+    if not pairing.guide.is_ordered:
+        found.append(
+            "neither run records its order, so the layers are taken in that of their names"
+        )
+    return found
+
+
+def _nothing_judged(job: AuditJob, reasons: list[str]) -> InputError:
+    why = f": {reasons[0]}" if reasons else ""
+    if job.against:
+        message = f"no layer of {job.trace} can be compared with {job.against}{why}"
+        return InputError(message, "Run both on the same input.")
+    return InputError(
+        f"no layer of {job.trace} can be replayed{why}",
+        "Give a reference with --against, or say what some layers compute with --op.",
+    )
+
+
+def _some(layers: list[str]) -> str:
+    others = len(layers) - 1
+    return f"{layers[0]} and {plural(others, 'other')} are" if others else f"{layers[0]} is"

@@ -1,0 +1,1 @@
+"""Judging values, comparing them and explaining a mismatch. It names no op."""

@@ -1,0 +1,155 @@
+"""What an op family tells `--check` and `probe`: its models, and its kernels' faults."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorop_cli.check.case import Case
+from tensorop_cli.check.diagnosis.alternatives import Alternative
+from tensorop_cli.check.model import Expected, Model
+from tensorop_cli.check.probe_values import Aim, SideValues
+from tensorop_cli.check.regression import Estimate, Term, Terms
+from tensorop_cli.check.results import Cause, Stage
+from tensorop_cli.check.rows import Rows
+from tensorop_cli.check.sample import Sample
+from tensorop_cli.check.subject import Subject
+from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.layout import Shape
+from tensorop_cli.tensors.tensor import HostArray
+
+TIE = 1.08
+"""Two guesses whose misfits are within this factor fit equally well."""
+
+Guesses = Iterator[tuple[Cause, Expected]]
+"""Each cause with what it predicts of a sample."""
+Guesser = Callable[[Sample], Guesses]
+
+
+class Fit(NamedTuple):
+    """A cause that fits the dump. `misfit` is the root mean square error, in bounds."""
+
+    misfit: float
+    cause: Cause
+
+    @property
+    def score(self) -> float:
+        return self.misfit * self.cause.freedom
+
+
+class Change(NamedTuple):
+    """A kernel that works on other values. A second fault may be found on top of it."""
+
+    cause: Cause
+    apply: Callable[[Sample], Sample | None]
+
+
+class Fault(NamedTuple):
+    """One that a kernel can have, and each way to look for it."""
+
+    id: str
+    stage: Stage
+    fixed: tuple[Guesser, ...] = ()
+    """Formulas with nothing to fit."""
+    fitted: tuple[Guesser, ...] = ()
+    """Tried only on errors past the bound, since one could be made to fit rounding."""
+    changes: Callable[[Sample], Iterator[Change]] | None = None
+    alternatives: Callable[[Case], Iterator[Alternative]] | None = None
+    usual: Guesser | None = None
+    """Its first guess is the fault's usual form. An input on which that passes does not show it."""
+    aims: tuple[Aim, ...] = ()
+    """The probes that show it."""
+
+
+def changing(id: str, stage: Stage, changes: Callable[[Sample], Iterator[Change]]) -> Fault:
+    """A fault whose first change is its usual form."""
+
+    def usual(sample: Sample) -> Guesses:
+        for cause, apply in changes(sample):
+            if changed := apply(sample):
+                yield cause, changed.right
+
+    return Fault(id, stage, changes=changes, usual=usual)
+
+
+def formula(id: str, stage: Stage, guesser: Guesser, **more: Any) -> Fault:
+    """A fault whose first guess is its usual form."""
+    return Fault(id, stage, (guesser,), usual=guesser, **more)
+
+
+class RecoveredSum(NamedTuple):
+    """A sum along each row: what it should be, and what the dump shows that it was."""
+
+    name: str
+    terms: HostArray
+    found: Estimate
+    allowed: HostArray
+    """How far from the sum of the terms a sound kernel's may be."""
+
+
+class Sums(NamedTuple):
+    """All the sums behind one stage. `rebuild` gives the output of a kernel that had others."""
+
+    stage: Stage
+    sums: Sequence[RecoveredSum]
+    rebuild: Callable[[list[HostArray]], Expected]
+    are_means: bool = True
+    """Whether the kernel divides them by the row's length."""
+
+
+class Order(NamedTuple):
+    """A sound order of roundings, and the range that float32 arithmetic leaves its results."""
+
+    name: str
+    low: HostArray
+    high: HostArray
+
+
+class OpCheck:
+    """For one inferred call of an op that computes."""
+
+    channel_axis: int | None = None
+    """Of x, for an op that groups channels."""
+    probe_sides: Mapping[str, SideValues] = {}
+    probe_params: Mapping[str, object] = {}
+    """Those that make the op treat a probe of another size as it treats this x."""
+
+    def model(self, output: str, dtype: DType) -> Model:
+        raise NotImplementedError
+
+    def faults(self, subject: Subject) -> list[Fault]:
+        """Only those that apply to this output and these inputs."""
+        return []
+
+    def row_terms(self, sample: Sample) -> Terms | None:
+        """The parts of an element that each row weighs by numbers of its own."""
+        return Terms("statistics", [Term("scale", sample.right.value)])
+
+    def column_terms(self, sample: Sample) -> Terms | None:
+        """The parts that are weighed by side inputs, each named for its input."""
+        return None
+
+    def sums(self, sample: Sample) -> Iterator[Sums]:
+        """Each way to read the numbers recovered from the rows as sums."""
+        yield from ()
+
+    def orders(self, sample: Sample) -> Iterator[Order]:
+        """Besides rounding or truncating the exact result once."""
+        yield from ()
+
+    def shared_roundings(self, sample: Sample) -> float:
+        """The bias, in roundings, that a sound order which is not listed may leave."""
+        rows = len(np.unique(sample.right.value[:, :2], axis=0))
+        return min(1.0, 2 / rows**0.5)
+
+    def follows_from(self, sample: Sample, other: Sample) -> bool:
+        """Whether the wrong statistics that another output shows would leave this one's errors."""
+        return False
+
+    def flags_for_shape(self, case: Case) -> str | None:
+        """The flags that give the dump's shape, which differs from ours by axes of size 1."""
+        return None
+
+    def probe_shapes(self, rows: Rows) -> dict[str, Shape]:
+        """Of x, each side input and any parameter that is a shape, for a probe with these rows."""
+        return {"x": rows.domain}

@@ -1,0 +1,52 @@
+"""Tolerances that do not depend on the op. This imports no NumPy."""
+
+from typing import NamedTuple
+
+from tensorop_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+
+# The rtol and atol of torch.testing.assert_close.
+_DEFAULTS = {
+    FLOAT16: (1e-3, 1e-5),
+    BFLOAT16: (1.6e-2, 1e-5),
+    FLOAT32: (1.3e-6, 1e-5),
+    FLOAT64: (1e-7, 1e-7),
+}
+
+
+class Allowed(NamedTuple):
+    """A tolerance as it took effect. `source` is default, flags, derived or exact."""
+
+    source: str
+    dtype: DType | None
+    rtol: float | None = None
+    atol: float | None = None
+    ulps: float | None = None
+
+
+class Tolerance(NamedTuple):
+    """An element passes within `atol + rtol * abs(want)`, or within `ulps`. None: not given."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    ulps: float | None = None
+
+    @property
+    def given(self) -> bool:
+        return self != Tolerance()
+
+    def for_dtype(self, dtype: DType | None) -> "Tolerance":
+        """With rtol and atol filled in. `dtype` is None for integers, which must be equal."""
+        if dtype is None:
+            return EXACT
+        rtol, atol = _DEFAULTS.get(dtype, (0.0, 0.0)) if self.ulps is None else (0.0, 0.0)
+        return self._replace(
+            rtol=rtol if self.rtol is None else self.rtol,
+            atol=atol if self.atol is None else self.atol,
+        )
+
+    def allowed(self, dtype: DType | None) -> Allowed:
+        source = "exact" if dtype is None else "flags" if self.given else "default"
+        return Allowed(source, dtype, *self.for_dtype(dtype))
+
+
+EXACT = Tolerance(0.0, 0.0)

@@ -1,0 +1,1 @@
+"""Each command's flags, and the job that they make."""

@@ -1,0 +1,95 @@
+"""The report of `audit`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tensorop_cli.auditing.job import Audited, AuditedLayer, layer_title
+from tensorop_cli.cli.reports.compare import Fact, verdict
+from tensorop_cli.cli.reports.tables import facts
+from tensorop_cli.cli.terminal import Report, printable
+from tensorop_cli.core.text import format_list, format_share, plural
+
+_MOST_NAMED = 3
+_COLUMNS = 64
+_ROWS = 6
+
+
+def report(found: Audited) -> Report:
+    yield facts([*_lead(found), *_coverage(found)])
+    if drawn := [each for each in found.layers if each.drift is not None or each.causes]:
+        yield from _drawing(drawn, found.first_fault)
+    if found.plot:
+        yield ""
+        yield f"wrote {printable(found.plot)}"
+
+
+def _lead(found: Audited) -> Iterator[Fact]:
+    if (first := found.first_fault) is None:
+        drifts = [each.drift for each in found.layers if each.drift is not None]
+        last = f"; the last is {format_share(drifts[-1])} from the reference's" if drifts else ""
+        yield verdict(True), "no layer is at fault" + last * any(drifts[-1:])
+        return
+    replayed = f", replayed as {first.op} on its own input" * bool(first.op)
+    yield verdict(False), f"the first fault is in {_title(first)}{replayed}"
+    for cause in first.causes:
+        yield "cause", f"{cause.id}: {cause.evidence}"
+        yield "fix", cause.fix
+    if others := [each for each in found.layers if each.causes and each is not first]:
+        yield "also", _few([f"{_title(each)} ({each.causes[0].id})" for each in others])
+
+
+def _coverage(found: Audited) -> Iterator[Fact]:
+    counts = Counter[str](each.verdict for each in found.layers)
+    words = {"ok": "ok", "fault": "at fault", "inherited": "inherited", "unpaired": "unpaired"}
+    replayed = sum(bool(each.op) for each in found.layers)
+    listed = format_list(f"{counts[key]:,} {word}" for key, word in words.items() if key in counts)
+    yield "layers", f"{listed}; {replayed:,} replayed"
+    if found.missing:
+        yield "missing", f"only the reference has {_few(found.missing)}"
+    hidden = [f"{name} in {count:,}" for name, count in found.not_shown.items()]
+    asked = plural(sum(each.not_shown is not None for each in found.layers), "sampled replay")
+    lines = [f"{format_list(hidden)} of {asked}"] if hidden else []
+    limits = sorted(e.allowed for e in found.layers if e.allowed and e.verdict == "ok")
+    if limits:
+        lines.append(f"elsewhere, a change of under about {format_share(limits[len(limits) // 2])}")
+    if found.against is None and counts["unpaired"]:
+        lines.append("anything in the unpaired layers, or in parameters and weights: use --against")
+    for number, line in enumerate(lines):
+        yield "" if number else "not shown", line
+
+
+def _drawing(layers: Sequence[AuditedLayer], first: AuditedLayer | None) -> Report:
+    """A column for each few layers, as high as the logarithm of their largest drift."""
+    drifts = [each.drift for each in layers if each.drift and each.drift < math.inf]
+    if not drifts:
+        return
+    width = math.ceil(len(layers) / _COLUMNS)
+    groups = [layers[start : start + width] for start in range(0, len(layers), width)]
+    columns = [(max(each.drift or 0 for each in group), _mark(group)) for group in groups]
+    low, high = min(drifts), max(drifts)
+    yield ""
+    yield f"drift by layer, {width} to a column:  . ok  # fault  : inherited"
+    for row in reversed(range(_ROWS)):
+        level = low * (high / low) ** (row / _ROWS)
+        cells = [
+            mark if drift >= level or (mark == "#" and not row) else " " for drift, mark in columns
+        ]
+        yield f"{format_share(level):>8} |{''.join(cells)}".rstrip()
+    if first:
+        column = layers.index(first) // width
+        yield printable(f"{'':>10}{' ' * column}^ {_title(first)}")
+
+
+def _mark(layers: Sequence[AuditedLayer]) -> str:
+    verdicts = {each.verdict for each in layers}
+    return "#" if "fault" in verdicts else ":" if "inherited" in verdicts else "."
+
+
+def _title(layer: AuditedLayer) -> str:
+    return layer_title(layer.layer, layer.call)
+
+
+def _few(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return format_list([*names[:_MOST_NAMED], *[f"{more:,} more"] * (more > 0)])

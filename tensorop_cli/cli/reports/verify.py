@@ -1,0 +1,85 @@
+"""The report of `verify`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from tensorop_cli.cli.reports.check import verdict_facts
+from tensorop_cli.cli.reports.compare import Fact, verdict
+from tensorop_cli.cli.reports.tables import facts
+from tensorop_cli.cli.terminal import Report, printable
+from tensorop_cli.core.params import flag_words
+from tensorop_cli.core.text import format_list, format_seconds, format_shape, plural
+from tensorop_cli.jobs.result import Described
+from tensorop_cli.verification.job import Finding, Tried, Verified
+
+_MOST_NAMED = 4
+_MOST_LISTED = 24
+
+
+def report(found: Verified) -> Report:
+    yield facts([(verdict(found.match), _headline(found)), *_coverage(found)])
+    for each in found.findings:
+        yield ""
+        yield facts(_finding(found.op, each))
+    if found.saved:
+        yield ""
+        yield printable(f"wrote {found.saved.output}, with the first fault's input. To repeat it:")
+        yield printable(found.saved.command)
+
+
+def _headline(found: Verified) -> str:
+    outcomes = [each.outcome for each in found.tried]
+    words = {"mismatch": "failed", "declined": "declined", "ok": "passed"}
+    counts = [f"{outcomes.count(key):,} {word}" for key, word in words.items() if key in outcomes]
+    dtypes = format_list(dict.fromkeys(each.dtype for each in found.tried))
+    inputs, seconds = plural(len(outcomes), "input"), format_seconds(found.timing["total_s"])
+    return (
+        f"{found.op}: of {inputs} in {dtypes}, {format_list(counts)} ({seconds}, seed {found.seed})"
+    )
+
+
+def _coverage(found: Verified) -> Iterator[Fact]:
+    groups: dict[str, dict[str, None]] = defaultdict(dict)
+    reasons: dict[tuple[str, str], list[Tried]] = defaultdict(list)
+    for each in found.tried:
+        if each.outcome != "declined":
+            groups[each.group][each.detail] = None
+        if each.reason:
+            # Messages that differ only in their sizes give one reason.
+            reasons[each.outcome, re.sub(r"\d+", "", each.reason)].append(each)
+    for number, (group, details) in enumerate(groups.items()):
+        yield "" if number else "tried", f"{group}: {_listed(list(details))}"
+    if groups:
+        yield "", "each twice, to see that the results repeat and the inputs are unchanged"
+    yield from (("not tried", each) for each in found.not_tried)
+    for (outcome, _), tried in reasons.items():
+        label = "failed" if outcome == "mismatch" else outcome
+        names = [each.name for each in tried[:_MOST_NAMED]]
+        more = [f"{len(tried) - _MOST_NAMED:,} more"] * (len(tried) > _MOST_NAMED)
+        yield label, f"{tried[0].reason}: {format_list(names + more)}"
+
+
+def _listed(details: Sequence[str]) -> str:
+    if len(details) <= _MOST_LISTED or not all(map(str.isdigit, details)):
+        return ", ".join(details)
+    return f"{len(details)} from {details[0]} to {details[-1]}"
+
+
+def _finding(op: str, found: Finding) -> Iterator[Fact]:
+    yield "found on", found.found_on
+    yield "shrunk to", "; ".join(f"{name} {_layout(each)}" for name, each in found.inputs.items())
+    yield "op", " ".join([op, *(w for pair in found.params.items() for w in flag_words(*pair))])
+    wrong = [(name, each.verdict) for name, each in found.check.items()]
+    if wrong:
+        yield from verdict_facts(*wrong[0])
+    for cause in () if wrong else found.causes:
+        yield from (("cause", f"{cause.id}: {cause.evidence}"), ("fix", cause.fix))
+    if wrong[1:]:
+        yield "also wrong", format_list(name for name, _ in wrong[1:])
+
+
+def _layout(tensor: Described) -> str:
+    layout = tensor.layout
+    strides = f" with strides {format_shape(layout.strides)}" * bool(tensor.view)
+    return f"{layout.dtype} {format_shape(layout.shape)}{strides}"

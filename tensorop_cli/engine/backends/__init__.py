@@ -1,0 +1,1 @@
+"""Where a tile is held and computed: on the host, or on a GPU."""

@@ -1,0 +1,1 @@
+"""What runs the tiles of a pass: threads, or a Dask cluster."""

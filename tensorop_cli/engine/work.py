@@ -1,0 +1,92 @@
+"""What the engine runs: operands, and passes over their tiles."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from tensorop_cli.core.arrays import Array
+from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.layout import Box, Shape
+
+Arrays = dict[str, Array]
+State = Any
+"""Arrays with a value for each row, in tuples. One with an `exponent` needs the array kernel."""
+_Kernel = TypeVar("_Kernel")
+
+
+class Operand(NamedTuple):
+    """An input or output as passes see it. The engine reshapes and converts the tensor to it."""
+
+    shape: Shape
+    """Of the domain's rank, with 1 on each axis that the operand does not vary along."""
+    dtype: DType
+    any_strides: bool = False
+    """Its tiles need not be dense, so that one in memory is never copied."""
+    summed: bool = False
+    """An output to which every tile adds a share."""
+    wide: bool = False
+    """Those shares are of float64 data, so may be `Scaled`."""
+    when_empty: float = 0.0
+    """An output's value where the domain has no elements."""
+
+
+class Tile(NamedTuple, Generic[_Kernel]):
+    box: Box
+    arrays: Arrays
+    """The box's part of each operand that the pass reads or writes. The next tile reuses them."""
+    known: tuple[State, ...]
+    """What each earlier pass concluded of these rows."""
+    kernel: _Kernel
+
+
+class Pass(NamedTuple):
+    """`run` is called on every tile, on any worker. It fills each output, or replaces its array.
+    An output that has the name of an input starts as that input, and must be replaced.
+
+    What it returns goes to `collect`, one tile at a time and in order. Or else the results of the
+    tiles that share rows are merged, and `conclude` turns that into what later passes know and
+    into the outputs that have a value for each row.
+    """
+
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    run: Callable[[Tile[Any]], State]
+    merge: Callable[[State, State], State] | None = None
+    conclude: Callable[[State], tuple[State, Arrays]] | None = None
+    left_to_right: bool = False
+    """Merge in that order, and not as a tree."""
+    collect: Callable[[State], None] | None = None
+
+
+class Work(NamedTuple):
+    domain: Shape
+    """The shape that is tiled, which the first input has."""
+    reduced: tuple[int, ...]
+    """The axes that a row runs along, if there are rows."""
+    inputs: Mapping[str, Operand]
+    outputs: Mapping[str, Operand]
+    fused: Pass
+    """For tiles of whole rows."""
+    split: tuple[Pass, ...] = ()
+    """For other tiles."""
+    kernels: str | None = None
+    """A package with the module `array`, and perhaps `cpu` and `cuda`. Each has a class `KERNEL`,
+    made from a device and the work's dtype. The array kernel is given every operand in float64."""
+    compiled: bool = True
+    """False for work that only array code does."""
+    tile_elements: int | None = None
+    """The best size of a tile, where the backend cannot tell."""
+
+    @property
+    def dtype(self) -> DType:
+        return next(iter(self.inputs.values())).dtype
+
+
+def copy_work(shape: Shape, dtype: DType) -> Work:
+    """Writes values densely, and rounds them on the way if the dtype changes."""
+    operand = Operand(shape or (1,), dtype)
+    inputs = {"x": operand._replace(any_strides=True)}
+    return Work(operand.shape, (), inputs, {"y": operand}, Pass(("x",), ("y",), _copy))
+
+
+def _copy(tile: Tile[None]) -> None:
+    tile.arrays["y"] = tile.arrays["x"]

@@ -1,0 +1,109 @@
+"""`--check`: opening someone else's outputs, and having them judged."""
+
+from collections.abc import Mapping, Sequence
+
+from tensorop_cli.check.chain import CheckedLink
+from tensorop_cli.check.diagnosis.faults import OpCheck
+from tensorop_cli.check.tolerance import Tolerance
+from tensorop_cli.check.verdicts import Dump, judge_outputs
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.layout import Layout
+from tensorop_cli.core.progress import Progress
+from tensorop_cli.core.text import format_list
+from tensorop_cli.engine.runtime import Runtime
+from tensorop_cli.engine.settings import Settings
+from tensorop_cli.jobs.execution import link_of
+from tensorop_cli.jobs.inference import InferredStep
+from tensorop_cli.jobs.job import OpJob, open_source, split_check, with_values
+from tensorop_cli.jobs.op_result import Checked
+from tensorop_cli.jobs.result import Described
+from tensorop_cli.ops.step import Step
+from tensorop_cli.store.reader import Input, Reader
+from tensorop_cli.tensors.memory import MemoryStorage
+from tensorop_cli.tensors.tensor import Tensor
+
+_KEYS_NAMED = 5
+_Spec = str | tuple[str, Tensor]
+
+
+def check_job(
+    step: Step,
+    inputs: Mapping[str, Tensor],
+    dumps: Mapping[str, Tensor],
+    settings: Settings,
+    tolerance: Tolerance,
+) -> OpJob:
+    """For tensors in memory. `inputs` are x and the side inputs."""
+    sides = dict(inputs)
+    x, steps, checks = sides.pop("x"), (step._replace(inputs=sides),), tuple(dumps.items())
+    return OpJob(
+        step.op.name, x, steps, settings, checks=checks, tolerance=tolerance, checks_only=True
+    )
+
+
+def check_outputs(
+    job: OpJob, x: Input, steps: Sequence[InferredStep], reader: Reader, progress: Progress | None
+) -> tuple[dict[str, Checked], list[str]]:
+    """The verdicts by output, and warnings. A dry run only opens the dumps."""
+    warnings: list[str] = []
+    opened = _open_dumps(job.checks, list(steps[-1].inference.outputs), reader, warnings)
+    if job.dry_run:
+        return {}, []
+    inputs = (x, *(side for each in steps for side in each.sides.values()))
+    wholes = {with_values(source).storage: _whole(source) for source in inputs}
+    dumps = {name: Dump(each.ref, with_values(each)) for name, each in opened.items()}
+    with Runtime(job.settings.on_host(), progress=progress) as runtime:
+        links = list(map(checked_link, steps))
+        verdicts = judge_outputs(
+            with_values(x), links, dumps, job.tolerance, runtime, wholes, job.explains
+        )
+    warnings += [text for each in opened.values() for text in each.warnings]
+    warnings += [text for verdict in verdicts.values() for text in verdict.warnings]
+    return {name: Checked(Described.of(opened[name]), verdicts[name]) for name in opened}, warnings
+
+
+def checked_link(each: InferredStep) -> CheckedLink:
+    op = (each.inference.check or OpCheck)()
+    return CheckedLink(each.step.op.name, link_of(each), op, each.step.out_dtype is not None)
+
+
+def _whole(source: Input) -> Layout:
+    """All that its storage holds, of which it may be a slice."""
+    storage, layout = with_values(source)
+    if isinstance(storage, MemoryStorage):
+        return Layout.dense(layout.dtype, storage.elements.shape)
+    return (source.entry.layout or layout if source.entry else layout)._replace(dtype=layout.dtype)
+
+
+def _open_dumps(
+    specs: Sequence[_Spec], names: list[str], reader: Reader, warnings: list[str]
+) -> dict[str, Input]:
+    dumps: dict[str, Input] = {}
+    for spec in specs:
+        for name, dump in _opened(spec, names, reader, warnings).items():
+            if name in dumps:
+                raise InputError(
+                    f"--check gives {name} twice: {dumps[name].ref} and {dump.ref}",
+                    f"Name each output, as in --check {names[-1]}=FILE.",
+                )
+            dumps[name] = dump
+    return {name: dumps[name] for name in names if name in dumps}
+
+
+def _opened(spec: _Spec, names: list[str], reader: Reader, warnings: list[str]) -> dict[str, Input]:
+    """As with `-o`, a tensor is the main output, and a container holds outputs by name."""
+    if not isinstance(spec, str):
+        return {spec[0]: open_source(spec[1], spec[0], reader)}
+    name, ref = split_check(spec, names)
+    listing = reader.listing(ref)
+    entries = {e.key.removeprefix(listing.group): e for e in listing.entries} if listing else {}
+    held = [each for each in ([name] if name else names) if each in entries]
+    if listing and held:
+        if not name and (others := [key for key in entries if key not in names]):
+            more = f" and {len(others) - _KEYS_NAMED:,} more" * (len(others) > _KEYS_NAMED)
+            warnings.append(
+                f"of {ref}, {', '.join(others[:_KEYS_NAMED])}{more} went unchecked: "
+                f"the outputs are named {format_list(names)}"
+            )
+        return {each: listing.open(entries[each]) for each in held}
+    return {name or names[0]: reader.open(ref)}

@@ -1,1 +1,0 @@
-"""The arithmetic on one tile, in array code and compiled for each device."""

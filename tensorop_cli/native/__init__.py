@@ -1,0 +1,1 @@
+"""Compiled code for the CPU and for CUDA, and what loads it."""

@@ -1,0 +1,194 @@
+"""The model of each output of a normalisation, and which faults apply to it."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+
+from tensorop_cli.check.case import Case
+from tensorop_cli.check.diagnosis.alternatives import Alternative, other_axes
+from tensorop_cli.check.diagnosis.faults import (
+    Fault,
+    OpCheck,
+    Order,
+    Sums,
+    changing,
+    formula,
+)
+from tensorop_cli.check.probe_values import NARROW, overflow_aims, stall_aims
+from tensorop_cli.check.regression import Terms
+from tensorop_cli.check.results import UNKNOWN, Stage
+from tensorop_cli.check.rows import Rows
+from tensorop_cli.check.sample import Sample
+from tensorop_cli.check.subject import Subject
+from tensorop_cli.check.sums import Arithmetic
+from tensorop_cli.core.dtypes import HALVES, DType, result_float
+from tensorop_cli.core.layout import Shape
+from tensorop_cli.ops.normalise.check import (
+    accumulation,
+    eps,
+    formulas,
+    gradients,
+    grouping,
+    inputs,
+    one_pass,
+    orders,
+    overflow,
+    probes,
+    running,
+    statistics,
+)
+from tensorop_cli.ops.normalise.check.model import RUNNING, NormaliseModel
+from tensorop_cli.ops.normalise.passes import Normalisation
+
+
+class NormaliseCheck(OpCheck):
+    probe_sides = probes.SIDES
+
+    def __init__(
+        self, passes: Normalisation, params: Mapping[str, object], like: str | None
+    ) -> None:
+        self._like = like
+        self._passes, roles = passes, passes.units.roles
+        self.channel_axis = roles.index("G") if "axis" not in params else None
+        self._is_per_channel = params.keys().isdisjoint(("axis", "groups"))
+        if "axis" in params:
+            self.probe_params = {"axis": params["axis"], "normalized_shape": None}
+
+    def model(self, output: str, dtype: DType) -> NormaliseModel:
+        passes, recipe, work = self._passes, self._passes.recipe, self._passes.work()
+        summed = [axis for axis, size in enumerate(work.outputs[output].shape) if size == 1]
+        return NormaliseModel(
+            arithmetic=Arithmetic(dtype),
+            output=output,
+            eps=passes.how.eps,
+            centred=passes.how.centred,
+            rstd_holds_variance=recipe.rstd_holds_variance,
+            weight_offset=recipe.weight_offset,
+            sum_dtype=result_float(recipe.inputs["x"]) if "residual" in recipe.inputs else None,
+            frozen=recipe.frozen,
+            uses_running=recipe.frozen and "rstd" not in recipe.inputs,
+            update=recipe.update,
+            sums_rows_in_half=self._like == "torch",
+            half_statistics=self._is_per_channel
+            and all(each in HALVES for each in recipe.inputs.values()),
+            terms=prod(work.domain[axis] for axis in summed),
+            samples=prod(work.domain[axis] for axis in summed if axis not in work.reduced),
+        )
+
+    def faults(self, subject: Subject) -> list[Fault]:
+        model, given = subject.model, subject.operands
+        assert isinstance(model, NormaliseModel)
+        if model.output in RUNNING:
+            return running.UPDATE_FAULTS
+        residual = Fault("residual-misapplied", "addressing", changes=inputs.residual_misapplied)
+        if model.output == "sum":
+            return [residual]
+        measures = "rstd" not in given and not model.frozen
+        has_eps = measures or model.uses_running
+        has_affine = model.reach == "element" and not {"weight", "bias"}.isdisjoint(given)
+        table = [
+            *_of_statistics(model, measures, has_eps),
+            ("weight" in given, changing("weight-ignored", "affine", inputs.weight_ignored)),
+            ("bias" in given, changing("bias-ignored", "affine", inputs.bias_ignored)),
+            ("weight" in given, changing("one-plus-weight", "affine", inputs.one_plus_weight)),
+            (has_affine, Fault("weight-misplaced", "affine", changes=inputs.weight_misplaced)),
+            (has_affine, Fault("applied-twice", "affine", changes=inputs.applied_twice)),
+            (not {"residual", "dsum"}.isdisjoint(given), residual),
+            (
+                model.needs_whole_rows,
+                Fault("gradient-term", "gradient", (), (gradients.other_factors_in_dx,)),
+            ),
+            (
+                model.reach == "channel",
+                Fault("gradient-term", "gradient", (), (gradients.other_summands,)),
+            ),
+            (has_eps, Fault("wrong-axis", "statistics", alternatives=self._other_rows)),
+            (
+                "running_mean" in given,
+                Fault(UNKNOWN, "statistics", alternatives=running.other_mode),
+            ),
+        ]
+        return [fault for applies, fault in table if applies]
+
+    def row_terms(self, sample: Sample) -> Terms:
+        return statistics.row_terms(sample)
+
+    def column_terms(self, sample: Sample) -> Terms | None:
+        return inputs.column_terms(sample)
+
+    def sums(self, sample: Sample) -> Iterator[Sums]:
+        return statistics.recovered_sums(sample)
+
+    def orders(self, sample: Sample) -> Iterator[Order]:
+        return orders.orders(sample)
+
+    def shared_roundings(self, sample: Sample) -> float:
+        return orders.shared_roundings(sample)
+
+    def follows_from(self, sample: Sample, other: Sample) -> bool:
+        return statistics.follows_from(sample, other)
+
+    def flags_for_shape(self, case: Case) -> str | None:
+        more_axes = len(case.got.layout.shape) > len(case.subject.shape)
+        if self.channel_axis is None and case.subject.model.reach == "row" and more_axes:
+            return "--like torch, which keeps the normalised axes"
+        return None
+
+    def probe_shapes(self, rows: Rows) -> dict[str, Shape]:
+        shape, axis = rows.domain, self.channel_axis
+        channels = tuple(shape[each] for each in rows.reduced)
+        if axis is not None:
+            channels = (prod(shape[axis : axis + 2]),)
+            shape = (*shape[:axis], *channels, *shape[axis + 2 :])
+        like_weight = (*probes.SIDES, "normalized_shape")
+        return dict.fromkeys(like_weight, channels) | dict.fromkeys(NormaliseModel.data, shape)
+
+    def _other_rows(self, case: Case) -> Iterator[Alternative]:
+        axis, shape, affine = self.channel_axis, case.origin.x_shape, case.subject.sides
+
+        def flags_for(axes: Shape) -> str | None:
+            return f"--axis {axes[0]}" if axes[-1] == len(shape) - 1 and not affine else None
+
+        if axis is None:
+            yield from other_axes(case, flags_for)
+        elif all(each.layout.size == prod(shape[axis : axis + 1]) for each in affine.values()):
+            pooled = 0 in case.subject.rows.reduced
+            yield from (grouping.other_batches if pooled else grouping.other_groups)(case, axis)
+            yield from grouping.other_formats(case, axis)
+
+
+def _of_statistics(
+    model: NormaliseModel, measures: bool, has_eps: bool
+) -> list[tuple[bool, Fault]]:
+    """`measures`: the kernel takes its statistics from x."""
+    stage: Stage = "statistics"
+    fitted = (accumulation.accumulated_statistics,) * measures
+    fitted += (accumulation.accumulated_gradients,) * model.is_gradient
+    half_sums = Fault(
+        "half-accumulation",
+        stage,
+        (accumulation.rounded_mean,) * (measures and model.centred),
+        fitted,
+        usual=accumulation.typical_accumulation,
+        aims=stall_aims(2),
+    )
+    eps_value = Fault("eps-value", stage, (), (eps.eps_value,), usual=eps.nearby_eps)
+    cancels = Fault("one-pass-variance", stage, (), (one_pass.one_pass_variance,))
+    overflows = formula("half-overflow", stage, overflow.typical_overflow, aims=overflow_aims(2))
+    padding = formula("padding-counted", stage, formulas.padding_counted, aims=(NARROW,))
+    return [
+        (has_eps, eps_value._replace(aims=probes.eps_aims(model.eps))),
+        (has_eps, formula("eps-outside-sqrt", stage, formulas.eps_outside_sqrt)),
+        (measures, formula("unbiased-variance", stage, formulas.unbiased_variance, aims=(NARROW,))),
+        (
+            measures and model.centred,
+            cancels._replace(usual=one_pass.typical_one_pass, aims=probes.CANCELLATION_AIMS),
+        ),
+        (measures, overflows._replace(fitted=(overflow.half_overflow,))),
+        (not model.frozen or model.reach == "channel", half_sums),
+        (model.centred, formula("mean-not-subtracted", stage, formulas.mean_not_subtracted)),
+        (measures and not model.centred, Fault(UNKNOWN, stage, (formulas.mean_subtracted,))),
+        (measures and model.centred, Fault("wrong-count", stage, (), (formulas.undivided_mean,))),
+        (measures, padding._replace(fitted=(formulas.padding_estimated,))),
+        (True, Fault("rstd-is-variance", stage, (formulas.rstd_is_variance,))),
+        (measures, Fault("tail-unwritten", stage, (formulas.unread_tail,))),
+    ]

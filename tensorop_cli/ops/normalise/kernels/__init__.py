@@ -1,0 +1,1 @@
+"""The arithmetic of the normalisations on one tile."""

@@ -1,0 +1,152 @@
+"""The normalisations on the compiled core."""
+
+from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
+
+import numpy as np
+
+from tensorop_cli.core.arrays import Array
+from tensorop_cli.core.dtypes import DType
+from tensorop_cli.native.aligned import aligned_empty
+from tensorop_cli.native.cpu.device import CpuDevice, address
+from tensorop_cli.native.cpu.library import function
+from tensorop_cli.native.device import TYPE_CODES
+from tensorop_cli.ops.normalise.kernels.interface import (
+    NO_SKIP,
+    AffineGradients,
+    Formula,
+    Frame,
+    GradientSums,
+    Moments,
+    SkipTiles,
+    StatisticsOut,
+)
+
+SCRATCH_ROWS = 9
+SINGLES_ROWS = 5
+
+_SIZES = "dtype samples pixels groups channels plane centred streaming elements"
+_ARRAYS = (
+    "x dy residual dsum weight bias shift offset m2 gain sum_g sum_gh out sum mean rstd variance "
+    "dweight dbias scratch singles"
+)
+
+
+class _Tile(Structure):
+    """Mirrors `Tile` in src/units.h."""
+
+    _fields_ = (
+        *((name, c_int64) for name in _SIZES.split()),
+        ("eps", c_double),
+        *((name, c_void_p) for name in _ARRAYS.split()),
+    )
+
+
+_TILE_POINTER = POINTER(_Tile)
+
+
+class CpuNormalise:
+    dtypes = TYPE_CODES
+    rescales = False
+
+    def __init__(self, device: CpuDevice, dtype: DType) -> None:
+        self.device, self._code = device, TYPE_CODES[dtype]
+
+    def moments(self, x: Array, centred: bool, skip: SkipTiles = NO_SKIP) -> Moments:
+        shift, offset, m2 = np.empty((3, x.shape[0], x.shape[2]))
+        arrays = {"residual": skip.residual, "shift": shift, "offset": offset, "m2": m2}
+        self._run("moments", Formula(0.0, centred), x, **arrays)
+        return Moments(_unit_size(x), shift, offset, m2)
+
+    def normalise(
+        self,
+        how: Formula,
+        x: Array,
+        weight: Array | None,
+        bias: Array | None,
+        frame: Frame | None,
+        y: Array,
+        statistics: StatisticsOut,
+        skip: SkipTiles = NO_SKIP,
+    ) -> None:
+        arrays = _frame_arrays(frame) | statistics._asdict() | skip._asdict()
+        self._run("normalise", how, x, weight=weight, bias=bias, out=y, **arrays)
+
+    def gradient_sums(
+        self,
+        x: Array,
+        dy: Array,
+        weight: Array | None,
+        frame: Frame,
+        affine: AffineGradients,
+        skip: SkipTiles = NO_SKIP,
+    ) -> GradientSums:
+        g, gh = np.empty((2, x.shape[0], x.shape[2]))
+        arrays = (
+            _frame_arrays(frame) | _zeroed(affine) | {"sum_g": g, "sum_gh": gh} | skip._asdict()
+        )
+        self._run("gradient_sums", Formula(0.0, True), x, dy=dy, weight=weight, **arrays)
+        return GradientSums(_unit_size(x), g, gh)
+
+    def backward(
+        self,
+        how: Formula,
+        x: Array,
+        dy: Array,
+        weight: Array | None,
+        frame: Frame | None,
+        sums: GradientSums | None,
+        dx: Array,
+        affine: AffineGradients,
+        skip: SkipTiles = NO_SKIP,
+    ) -> None:
+        arrays = _frame_arrays(frame) | {"dy": dy, "weight": weight, "out": dx} | skip._asdict()
+        if sums is None:
+            self._run("backward", how, x, **arrays, **_zeroed(affine))
+        else:
+            self._run("backward", how, x, sums.elements, **arrays, sum_g=sums.g, sum_gh=sums.gh)
+
+    def _run(
+        self, name: str, how: Formula, x: Array, elements: int = 0, /, **arrays: Array | None
+    ) -> None:
+        given = {name: array for name, array in arrays.items() if array is not None}
+        if x.shape[1] == 1 and given.keys().isdisjoint(("weight", "bias", "residual")):
+            # With nothing to tell channels apart, a unit is one plane and needs no scratch.
+            x = x.reshape(*x.shape[:3], 1, -1)
+        _, pixels, groups, channels, _ = x.shape
+        if pixels > 1 or "dweight" in given or "dbias" in given:
+            rows = SCRATCH_ROWS if pixels > 1 else 4
+            given["scratch"] = aligned_empty((rows, groups, channels), "float64")
+            given["scratch"].fill(0.0)
+        if x.itemsize == 2:
+            given["singles"] = aligned_empty((SINGLES_ROWS, groups, channels), "float32")
+        tile = _Tile(
+            self._code,
+            *x.shape,
+            how.centred,
+            self.device.streaming,
+            elements or _unit_size(x),
+            how.eps,
+            address(x),
+            **{name: address(array) for name, array in given.items()},
+        )
+        function(self.device.name, name, None, _TILE_POINTER)(tile)
+
+
+def _unit_size(x: Array) -> int:
+    return int(x.shape[1] * x.shape[3] * x.shape[4])
+
+
+def _frame_arrays(frame: Frame | None) -> dict[str, Array]:
+    if frame is None:
+        return {}
+    return {"shift": frame.shift, "offset": frame.offset, "gain": frame.gain}
+
+
+def _zeroed(affine: AffineGradients) -> dict[str, Array]:
+    for gradient in affine:
+        if gradient is not None:
+            gradient.fill(0.0)
+    return {"dweight": affine.weight, "dbias": affine.bias}
+
+
+KERNEL = CpuNormalise

@@ -1,0 +1,1 @@
+"""The arithmetic of the p-norms on one tile."""

@@ -1,0 +1,1 @@
+"""`x / max(norm(x, p), eps)`."""

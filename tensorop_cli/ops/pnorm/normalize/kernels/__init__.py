@@ -1,0 +1,1 @@
+"""The arithmetic of normalize on one tile."""

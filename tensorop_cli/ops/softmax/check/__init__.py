@@ -1,0 +1,1 @@
+"""What `--check` and `probe` know of softmax."""

@@ -1,0 +1,170 @@
+"""The faults that a softmax kernel can have, and the probes that show them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from tensorop_cli.check.diagnosis.alternatives import other_axes
+from tensorop_cli.check.diagnosis.faults import Fault, OpCheck, Order, Sums
+from tensorop_cli.check.diagnosis.half_sums import HALF_ACCUMULATION
+from tensorop_cli.check.probe_values import LONG_ROW, Aim, Elements, Values
+from tensorop_cli.check.regression import Terms
+from tensorop_cli.check.rows import Rows
+from tensorop_cli.check.sample import Sample
+from tensorop_cli.check.subject import Subject
+from tensorop_cli.check.sums import Arithmetic
+from tensorop_cli.core.dtypes import FLOAT16, FLOAT64, HALVES, DType
+from tensorop_cli.core.layout import Shape
+from tensorop_cli.ops.softmax.check import gradient, maximum, temperature, totals
+from tensorop_cli.ops.softmax.check.model import SoftmaxGradientModel, SoftmaxModel
+from tensorop_cli.ops.softmax.kernels.interface import Form
+from tensorop_cli.tensors.tensor import HostArray
+
+_WRONG_AXIS = Fault(
+    "wrong-axis",
+    "statistics",
+    alternatives=partial(
+        other_axes, flags_for=lambda axes: None if axes[1:] else f"--dim {axes[0]}"
+    ),
+)
+
+
+class SoftmaxCheck(OpCheck):
+    def __init__(self, form: Form) -> None:
+        self._form = form
+
+    def model(self, output: str, dtype: DType) -> SoftmaxModel:
+        return SoftmaxModel(
+            arithmetic=Arithmetic(dtype), scale=self._form.scale, log=self._form.log
+        )
+
+    def faults(self, subject: Subject) -> list[Fault]:
+        aim = partial(_aim, self._form)
+        return [
+            Fault(
+                "max-not-subtracted",
+                "statistics",
+                (maximum.max_not_subtracted,),
+                usual=maximum.max_not_subtracted,
+                aims=(aim("large", "overflow and underflow in exp", _large),),
+            ),
+            Fault(
+                "stale-maximum",
+                "statistics",
+                fitted=(maximum.stale_maximum,),
+                usual=maximum.usual_stale_maximum,
+                aims=(aim("rising", "a maximum that rises along the row", _rising),),
+            ),
+            Fault(
+                "wrong-temperature",
+                "affine",
+                (temperature.usual_temperatures, temperature.in_base_two),
+                (temperature.fitted_temperature,),
+                usual=temperature.usual_temperatures,
+            ),
+            Fault(
+                "padding-counted",
+                "statistics",
+                fitted=(totals.padding_counted,),
+                usual=totals.usual_padding,
+                aims=(aim("negative", "padding: a zero would outweigh every logit", _negative),),
+            ),
+            Fault(
+                HALF_ACCUMULATION,
+                "statistics",
+                fitted=(totals.accumulated_total,),
+                usual=totals.usual_accumulation,
+                aims=_stall_aims(self._form),
+            ),
+            Fault("half-overflow", "statistics", (totals.half_overflow,)),
+            Fault("tail-unwritten", "statistics", (totals.tail_left_out,)),
+            _WRONG_AXIS,
+        ]
+
+    def row_terms(self, sample: Sample) -> Terms:
+        return totals.row_terms(sample)
+
+    def sums(self, sample: Sample) -> Iterator[Sums]:
+        return totals.recovered_sums(sample)
+
+    def orders(self, sample: Sample) -> Iterator[Order]:
+        return totals.orders(sample)
+
+
+class GradientCheck(OpCheck):
+    # All of one sign, so that a row's sum grows and an error in it shows.
+    probe_sides = {"dy": lambda position, noise: 1 + noise / 2}  # noqa: RUF012
+
+    def __init__(self, form: Form) -> None:
+        self._form = form
+
+    def model(self, output: str, dtype: DType) -> SoftmaxGradientModel:
+        form = self._form
+        return SoftmaxGradientModel(arithmetic=Arithmetic(dtype), scale=form.scale, log=form.log)
+
+    def faults(self, subject: Subject) -> list[Fault]:
+        usual_scales = temperature.usual_temperatures
+        return [
+            Fault("wrong-temperature", "gradient", (usual_scales,), usual=usual_scales),
+            Fault(
+                HALF_ACCUMULATION,
+                "gradient",
+                fitted=(gradient.accumulated_gradient,),
+                usual=gradient.usual_gradient_accumulation,
+                aims=_stall_aims(self._form),
+            ),
+            Fault("half-overflow", "gradient", fitted=(gradient.gradient_overflow,)),
+            Fault("tail-unwritten", "gradient", (gradient.gradient_tail,)),
+            Fault("gradient-term", "gradient", fitted=(gradient.other_factors,)),
+            _WRONG_AXIS._replace(stage="gradient"),
+        ]
+
+    def row_terms(self, sample: Sample) -> Terms:
+        return gradient.row_terms(sample)
+
+    def sums(self, sample: Sample) -> Iterator[Sums]:
+        return gradient.recovered_sums(sample)
+
+    def probe_shapes(self, rows: Rows) -> dict[str, Shape]:
+        return {"x": rows.domain, "dy": rows.domain}
+
+
+def _aim(form: Form, name: str, purpose: str, logits: Values, width: int | None = None) -> Aim:
+    """`logits` gives the values after scaling."""
+
+    def values(at: Elements) -> HostArray:
+        limit = at.dtype.bits.largest
+        return np.clip(logits(at) / (form.scale or 1), -limit, limit)
+
+    return Aim(name, purpose, values, width)
+
+
+def _stall_aims(form: Form) -> tuple[Aim, ...]:
+    purpose = "sums that stall in half precision"
+    return (
+        _aim(form, "stall", purpose, _stall),
+        _aim(form, "long", f"{purpose}, on long rows", _stall, LONG_ROW),
+    )
+
+
+def _large(at: Elements) -> HostArray:
+    """Some rows are ordinary, and their being right shows that the formula is."""
+    past_exp = 800 if at.dtype == FLOAT64 else 120
+    logits: HostArray = at.by_row(past_exp, -past_exp, 0) + 2 * at.noise
+    return logits
+
+
+def _rising(at: Elements) -> HostArray:
+    return at.by_row(6, 3, -4, 9) * (at.column / at.width - 0.5) + at.noise / 2
+
+
+def _negative(at: Elements) -> HostArray:
+    return at.by_row(-8, -5, -11) + at.noise
+
+
+def _stall(at: Elements) -> HostArray:
+    """The first term of a row's sum is 1, and each of the rest is too small to move that."""
+    roundoff = (at.dtype if at.dtype in HALVES else FLOAT16).bits.roundoff
+    small = np.log(at.by_row(0.8, 0.5, 0.65) * roundoff) + at.noise / 20
+    return np.where(at.column == 0, 0.0, small)

@@ -1,0 +1,179 @@
+"""The sum that a softmax kernel must have used in each row, and the causes that change only it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES, whole_blocks
+from tensorop_cli.check.diagnosis.faults import Guesses, Order, RecoveredSum, Sums
+from tensorop_cli.check.diagnosis.half_sums import (
+    HALF_ACCUMULATION,
+    half_sum,
+    halves_of,
+    like_half_sums,
+)
+from tensorop_cli.check.diagnosis.overflow import HALF_LARGEST
+from tensorop_cli.check.model import Expected
+from tensorop_cli.check.regression import Estimate, Term, Terms
+from tensorop_cli.check.results import Cause, Freedom
+from tensorop_cli.check.sample import Sample
+from tensorop_cli.check.sums import row_sum
+from tensorop_cli.ops.softmax.check.model import SoftmaxModel
+from tensorop_cli.tensors.tensor import HostArray
+
+_USUAL_BLOCK = 32
+
+
+def model_of(sample: Sample) -> SoftmaxModel:
+    assert isinstance(sample.model, SoftmaxModel)
+    return sample.model
+
+
+def exponents(sample: Sample) -> HostArray:
+    """`s - maximum`."""
+    apart: HostArray = model_of(sample).logits(sample.arrays) - sample.measures.maximum
+    return apart
+
+
+def logarithms(sample: Sample) -> tuple[HostArray, HostArray]:
+    """The logarithm of each probability in the dump, and its weight in a fit; 0 if it has none."""
+    a, got = sample.model.arithmetic, sample.got
+    logs = got if model_of(sample).log else np.log(got)
+    noise = a.v * (np.abs(got) if model_of(sample).log else 1 + a.tiny / a.v / got)
+    noise = noise + a.u * (4 + np.abs(logs))
+    usable = np.isfinite(logs) & np.isfinite(sample.once(exponents))
+    return np.where(usable, logs, 0), np.where(usable, noise**-2, 0)
+
+
+def implied_totals(sample: Sample) -> Estimate:
+    logs, weights = sample.once(logarithms)
+    weight = row_sum(weights)
+    total = np.exp(
+        row_sum(np.where(weights > 0, sample.once(exponents) - logs, 0) * weights) / weight
+    )
+    return Estimate(total, total * (weight**-0.5 + 2 * sample.model.arithmetic.u))
+
+
+def with_totals(sample: Sample, total: HostArray) -> Expected:
+    return sample.expect(measures=sample.measures._replace(total=total))
+
+
+def row_terms(sample: Sample) -> Terms:
+    if model_of(sample).log:
+        return Terms("statistics", [Term("maximum + log(sum)", -np.ones_like(sample.got), 0.0)])
+    return Terms("statistics", [Term("factor 1 / sum", sample.right.value)])
+
+
+def recovered_sums(sample: Sample) -> Iterator[Sums]:
+    """About each row's maximum; then about one for all rows, in case the maxima were mixed too."""
+    m, (total, noise) = sample.measures, sample.once(implied_totals)
+
+    def in_units_of(unit: HostArray | float) -> Sums:
+        terms, found = np.exp(sample.once(exponents)) * unit, Estimate(total * unit, noise * unit)
+        each = RecoveredSum("exponentials", terms, found, m.error * m.total * unit)
+        return Sums("statistics", [each], lambda used: with_totals(sample, used[0] / unit), False)
+
+    yield in_units_of(1.0)
+    yield in_units_of(np.exp(m.maximum - m.maximum.max()))
+
+
+def orders(sample: Sample) -> Iterator[Order]:
+    model, apart, total = model_of(sample), sample.once(exponents), sample.measures.total
+    dtype, slack = (
+        model.arithmetic.dtype,
+        model.arithmetic.u * (32 + 4 * np.abs(np.nan_to_num(apart))),
+    )
+    rounded, ends = dtype.rounded, (np.maximum(0, 1 - slack), 1 + slack)
+    if model.log:
+        low, high = (rounded(apart - rounded(np.log(total) * each)) for each in ends[::-1])
+        yield Order(f"the logarithm of the sum rounded to {dtype}", low, high)
+        return
+    low, high = (rounded(rounded(np.exp(apart) * each) / total * each) for each in ends)
+    yield Order(f"each exponential rounded to {dtype}, and summed in float32", low, high)
+
+
+def usual_padding(sample: Sample) -> Guesses:
+    if zeros := -sample.measures.width % _USUAL_BLOCK:
+        yield from _padded(sample, zeros, Freedom.NONE)
+
+
+def padding_counted(sample: Sample) -> Guesses:
+    m = sample.measures
+    round_counts = {-m.width % block for block in BLOCK_SIZES} - {0}
+    for zeros in sorted(round_counts):
+        yield from _padded(sample, zeros, Freedom.ROUND_NUMBER)
+    implied, fitted = sample.once(implied_totals), set()
+    for each_adds in (np.exp(-m.maximum), 1.0):
+        counts, noise = (implied.value - m.total) / each_adds, implied.noise / each_adds
+        usable = np.isfinite(counts) & (noise > 0) & np.isfinite(noise)
+        if usable.any():
+            weights = (noise[usable].min() / noise[usable]) ** 2
+            fitted.add(round(float(np.average(counts[usable], weights=weights))))
+    for zeros in sorted(fitted - round_counts):
+        if 0 < zeros <= max(m.width, BLOCK_SIZES[-1]):
+            yield from _padded(sample, zeros, Freedom.ANY_NUMBER)
+
+
+def _padded(sample: Sample, zeros: int, freedom: Freedom) -> Guesses:
+    m, width = sample.measures, sample.measures.width + zeros
+
+    def found(how: str, fix: str) -> Cause:
+        evidence = f"the sums fit rows of {m.width:,} padded to {width:,} with zeros, {how}"
+        return Cause("padding-counted", evidence, fix, freedom, {"padded_width": width})
+
+    maximum = np.maximum(m.maximum, 0)
+    total = m.total * np.exp(m.maximum - maximum) + zeros * np.exp(-maximum)
+    yield (
+        found("each of which counts as a logit", "load the padding as -inf, not as 0"),
+        sample.expect(measures=m._replace(maximum=maximum, total=total)),
+    )
+    yield (
+        found("each of which adds exp(0) to the sum", "mask the padding after exp, not before"),
+        with_totals(sample, m.total + zeros),
+    )
+
+
+def tail_left_out(sample: Sample) -> Guesses:
+    width, terms = sample.measures.width, np.exp(sample.once(exponents))
+    for taken in whole_blocks(width):
+        cause = Cause(
+            "tail-unwritten",
+            f"the sums leave out the last {width - taken:,} of each row's {width:,} values",
+            "handle what is left after the last whole block",
+        )
+        yield cause, with_totals(sample, row_sum(terms[:, :taken]))
+
+
+def usual_accumulation(sample: Sample) -> Guesses:
+    """From left to right, in one accumulator."""
+    total = half_sum(np.exp(sample.once(exponents)), halves_of(sample)[0], 1)
+    yield Cause(HALF_ACCUMULATION, ""), with_totals(sample, total)
+
+
+def accumulated_total(sample: Sample) -> Guesses:
+    implied = sample.once(implied_totals)
+    for dtype in halves_of(sample):
+        if found := like_half_sums(np.exp(sample.once(exponents)), implied, dtype):
+            yield found.cause("exponentials"), with_totals(sample, implied.value)
+
+
+def half_overflow(sample: Sample) -> Guesses:
+    """With the maximum subtracted, only a scaled logit or a very long row's sum can overflow."""
+    m, (value, bound, _) = sample.measures, sample.right
+    if (lost := np.abs(m.maximum) > HALF_LARGEST).any():
+        row = int(lost.argmax())
+        evidence = (
+            f"{sample.row_name(row)} is NaN; its largest scaled logit, {m.maximum[row, 0]:.3g}, "
+            "exceeds float16"
+        )
+        cause = Cause("half-overflow", evidence, "convert to float32 before applying the scale")
+        yield cause, Expected(np.where(lost, np.nan, value), bound)
+    if (lost := m.total > HALF_LARGEST).any():
+        row = int(lost.argmax())
+        evidence = (
+            f"the exponentials of {sample.row_name(row)} sum to {m.total[row, 0]:.3g}, and "
+            "float16 ends at 65504"
+        )
+        overflowed = -np.inf if model_of(sample).log else 0.0
+        cause = Cause("half-overflow", evidence, "sum in float32")
+        yield cause, Expected(np.where(lost, overflowed, value), bound)

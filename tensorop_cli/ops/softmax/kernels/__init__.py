@@ -1,0 +1,1 @@
+"""The arithmetic of softmax on one tile."""

@@ -1,1 +1,0 @@
-"""How each kind of op becomes passes of kernels over tiles."""

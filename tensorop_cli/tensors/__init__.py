@@ -1,0 +1,1 @@
+"""A tensor as a layout over a storage, and the kinds of storage."""

@@ -1,0 +1,91 @@
+"""`--check` and `compare`, on arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorop_cli.api.arrays import as_tensor, by_output, cloned, elements_of
+from tensorop_cli.api.keywords import errors_in_keywords, refuse_unknown
+from tensorop_cli.cli.commands.compare import tolerance_of
+from tensorop_cli.engine.settings import Settings
+from tensorop_cli.jobs.checking import check_job
+from tensorop_cli.jobs.compare import run_compare
+from tensorop_cli.jobs.inference import infer_in_memory
+from tensorop_cli.jobs.job import CompareJob
+from tensorop_cli.jobs.run_op import run_op
+from tensorop_cli.ops import find_op
+from tensorop_cli.ops.step import Step, keywords_of
+from tensorop_cli.testing.report import CheckReport
+
+# Up to this size a match is explained only if someone asks. That needs a copy of the arrays,
+# which the caller is free to change by then.
+_MOST_BYTES_KEPT = 4 << 20
+
+
+def check(
+    op: str,
+    x: Any,
+    *,
+    got: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    ulps: float | None = None,
+    **keywords: Any,
+) -> CheckReport:
+    """Judges a kernel's outputs of an op, and names the cause of a mismatch.
+
+    `got` is the main output, a tuple in the op's order, or a dict. `keywords` are the op's own.
+    The tolerance is derived from the dtype and the data, unless `rtol`, `atol` or `ulps` sets it.
+    """
+    return _check("check", op, x, got, {"rtol": rtol, "atol": atol, "ulps": ulps}, keywords)
+
+
+def assert_correct(
+    op: str,
+    x: Any,
+    *,
+    got: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    ulps: float | None = None,
+    **keywords: Any,
+) -> None:
+    """As `check`, but a mismatch raises an AssertionError that holds the report."""
+    __tracebackhide__ = True
+    limits = {"rtol": rtol, "atol": atol, "ulps": ulps}
+    _check("assert_correct", op, x, got, limits, keywords).assert_match()
+
+
+def compare(
+    got: Any,
+    want: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    ulps: float | None = None,
+) -> CheckReport:
+    """Compares two arrays. The default tolerance is that of torch.testing.assert_close."""
+    with errors_in_keywords():
+        tolerance = tolerance_of({"rtol": rtol, "atol": atol, "ulps": ulps})
+        tensors = as_tensor("got", got), as_tensor("want", want)
+        return CheckReport.of(run_compare(CompareJob(*tensors, Settings.read({}), tolerance)))
+
+
+def _check(
+    function: str, name: str, x: Any, got: Any, limits: dict[str, Any], keywords: Mapping[str, Any]
+) -> CheckReport:
+    with errors_in_keywords():
+        op = find_op(name)
+        refuse_unknown(function, keywords, (*keywords_of(op), "threads", "memory"))
+        step, settings = Step.read(op, keywords), Settings.read(keywords)
+        inputs = {key: as_tensor(key, each) for key, each in {"x": x, **step.inputs}.items()}
+        outputs = by_output("got", got, infer_in_memory(step, inputs).inference.outputs)
+        dumps = {key: as_tensor(f"got's {key}", each) for key, each in outputs.items()}
+        held = sum(elements_of(each).nbytes for each in (*inputs.values(), *dumps.values()))
+        if is_small := held <= _MOST_BYTES_KEPT:
+            inputs, dumps = (
+                {key: cloned(t) for key, t in each.items()} for each in (inputs, dumps)
+            )
+        job = check_job(step, inputs, dumps, settings, tolerance_of(limits))
+        if is_small and run_op(job._replace(explains=False)).status == "ok":
+            return CheckReport(True, lambda: run_op(job))
+        return CheckReport.of(run_op(job))

@@ -1,0 +1,152 @@
+"""Recording a PyTorch model's run through hooks on its modules."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import is_dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from tensorop_cli.api.arrays import as_tensor
+from tensorop_cli.api.frameworks import FRAMEWORKS
+from tensorop_cli.api.keywords import refuse_unknown
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.ops import find_op
+from tensorop_cli.ops.foreign import Recognised, module_keywords, recognise_module
+from tensorop_cli.ops.step import Step, keywords_of
+from tensorop_cli.tensors.tensor import Tensor
+from tensorop_cli.tracing.writer import TraceWriter, corner_of, write_trace
+
+_DEEPEST = 6
+
+
+@contextmanager
+def record_module(
+    model: Any, path: str, layers: Sequence[str | type], ops: Mapping[Any, Any]
+) -> Iterator[None]:
+    if not hasattr(model, "named_modules"):
+        raise InputError(f"model is a {type(model).__name__}, not a torch.nn.Module")
+    modules = dict(model.named_modules())
+    for wanted in (*layers, *ops):
+        if not any(_fits(wanted, *each) for each in modules.items()):
+            raise InputError(f"no module fits {wanted!r}", "model.named_modules() lists them.")
+    with write_trace(path) as writer, ExitStack() as hooks:
+        recorder = _Recorder(writer, layers, ops)
+        for name, module in modules.items():
+            before, after = partial(recorder.before, name), partial(recorder.after, name)
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(after, always_call=True))
+        yield
+        if recorder.failed:
+            raise InputError(
+                f"{path} was not written: the model raised an error, and did not finish"
+            )
+
+
+class _Recorder:
+    """Each tensor is written at once, before an in-place op can change it."""
+
+    def __init__(
+        self, writer: TraceWriter, layers: Sequence[str | type], ops: Mapping[Any, Any]
+    ) -> None:
+        self._writer, self._layers, self._ops = writer, layers, ops
+        self._running: list[tuple[Any, int, BaseException | None]] = []
+        self.failed = False
+
+    def before(self, name: str, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        parent = self._running[-1][1] if self._running else None
+        call = self._writer.begin(name, type(module).__name__, parent)
+        self._running.append((module, call, sys.exception()))
+        is_chosen = self._is_chosen(name, module)
+        # The model's own inputs show whether two runs can be compared.
+        if not is_chosen and parent is not None:
+            return
+        inputs = _readable(_arrays_in("", _by_name(module, args, kwargs)))
+        self._writer.put(call, "inputs", inputs)
+        if not is_chosen:
+            return
+        x = next(iter(inputs.values()), None)
+        if x and (found := self._recognised(name, module, len(x.layout.shape))):
+            step = Step.read(find_op(found.op), found.keywords)
+            weights = {key: as_tensor(f"{name}.{key}", each) for key, each in step.inputs.items()}
+            self._writer.describe(call, step._replace(inputs=weights), found.by_name)
+        else:
+            self._writer.put(call, "corners", _readable(_corners(module)))
+
+    def after(self, name: str, module: Any, _args: Any, output: Any) -> None:
+        # If another hook has raised, this one runs though `before` did not.
+        if self._running and self._running[-1][0] is module:
+            _, call, handled = self._running.pop()
+            # The model may recover from a layer's error, but not from its own.
+            self.failed |= not self._running and sys.exception() is not handled
+            if self._is_chosen(name, module):
+                several = (output,) if FRAMEWORKS["torch"].owns(output) else output
+                self._writer.put(call, "outputs", _readable(_arrays_in("", several)))
+
+    def _is_chosen(self, name: str, module: Any) -> bool:
+        return not self._layers or any(_fits(each, name, module) for each in self._layers)
+
+    def _recognised(self, name: str, module: Any, rank: int) -> Recognised | None:
+        for wanted, mapped in self._ops.items():
+            if _fits(wanted, name, module):
+                mapped = mapped(module) if callable(mapped) else mapped
+                if mapped is None:
+                    return None
+                op, keywords = (mapped, {}) if isinstance(mapped, str) else mapped
+                refuse_unknown(op, keywords, keywords_of(find_op(op)))
+                return Recognised(op, module_keywords(module, op) | keywords)
+        return recognise_module(module, rank)
+
+
+def _fits(wanted: str | type, name: str, module: Any) -> bool:
+    if isinstance(wanted, type):
+        return isinstance(module, wanted)
+    return fnmatchcase(name, wanted) or type(module).__name__ == wanted
+
+
+def _by_name(module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """In the order of the signature, however the caller passed them."""
+    try:
+        return dict(inspect.signature(module.forward).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {**{str(number): each for number, each in enumerate(args)}, **kwargs}
+
+
+def _arrays_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if FRAMEWORKS["torch"].owns(value):
+        yield name, value
+        return
+    if is_dataclass(value) and not isinstance(value, Mapping):
+        value = getattr(value, "__dict__", {})
+    if isinstance(value, Mapping | tuple | list) and depth < _DEEPEST:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _arrays_in(f"{name}.{key}" if name else str(key), item, depth + 1)
+
+
+def _corners(module: Any) -> Iterator[tuple[str, Any]]:
+    for name, weight in chain(module.named_parameters("", False), module.named_buffers("", False)):
+        # A lazy or a sparse one cannot be sliced.
+        with suppress(RuntimeError, ValueError):
+            yield name, corner_of(weight.detach()).contiguous()
+
+
+def _readable(arrays: Iterator[tuple[str, Any]]) -> dict[str, Tensor]:
+    """Sparse and quantised tensors are left out."""
+    found = {}
+    for name, array in arrays:
+        with suppress(InputError):
+            found[name] = as_tensor(name, _padded(array) if array.is_nested else array)
+    return found
+
+
+def _padded(nested: Any) -> Any:
+    """The batch that nn.TransformerEncoder packed. Real rows pad it, so a norm's replay holds."""
+    torch, parts = sys.modules["torch"], nested.detach().unbind()
+    if len({each.shape[1:] for each in parts}) != 1 or parts[0].ndim < 2:
+        raise InputError("only sequences of rows can be padded")
+    lengths, rows = torch.tensor([len(each) for each in parts]), torch.cat(parts)
+    starts = lengths.cumsum(0) - lengths
+    return rows[(starts[:, None] + torch.arange(lengths.max())) % len(rows)]

@@ -1,0 +1,1 @@
+"""Hunting for the faults of a kernel that can be called."""

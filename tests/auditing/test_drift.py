@@ -1,0 +1,71 @@
+"""What the limit on drift makes of single rows and of indices."""
+
+import pytest
+from small_models import torch
+
+from tensorop_cli import InputError
+from tensorop_cli.testing import audit, capture
+
+nn = torch.nn
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def first_fault(folder, x, reference, port):
+    for functions, name in (reference, "reference.h5"), (port, "port.h5"):
+        with capture(model := nn.Sequential(*map(Applying, functions)), folder / name):
+            model(x)
+    found = audit(folder / "port.h5", folder / "reference.h5").record["first_fault"]
+    return found and found["layer"]
+
+
+def seeded(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
+
+
+def rounded(x):
+    return x.bfloat16().float()
+
+
+@pytest.mark.parametrize(("rows", "error", "layer"), [(1, 0.15, None), (1, 2, "2"), (64, 0.1, "2")])
+def test_one_row_may_drift_as_far_as_the_worst_before_it_explains(tmp_path, rows, error, layer):
+    def spoiling(rows, error):
+        return lambda x: rounded(x * (1 + error * (torch.arange(64) < rows)[:, None]))
+
+    def growing(x):
+        return x * (1 + 3 * (torch.arange(64) == 0)[:, None])
+
+    reference = [torch.clone, torch.clone, growing]
+    port = [rounded, spoiling(1, 0.03), lambda x: spoiling(rows, error)(growing(x))]
+    assert first_fault(tmp_path, seeded(64, 32), reference, port) == layer
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("experts", "chosen"), [(8, 2), (128, 8)])
+@pytest.mark.parametrize("tokens", [8, 256])
+def test_near_ties_in_a_router_are_no_fault(tmp_path, dtype, experts, chosen, tokens):
+    def route(x):
+        return x.topk(chosen).indices
+
+    reference, port = [torch.clone, route], [lambda x: x.to(dtype), route]
+    assert first_fault(tmp_path, seeded(tokens, experts), reference, port) is None
+
+
+def test_more_wrong_indices_than_ties_explain_are_a_fault(tmp_path):
+    reference = [torch.clone, lambda x: x.topk(2).indices]
+    port = [torch.Tensor.half, lambda x: x[:, :-1].topk(2).indices]
+    assert first_fault(tmp_path, seeded(256, 10), reference, port) == "1"
+
+
+@pytest.mark.filterwarnings("error")
+def test_values_where_the_reference_is_all_zeros_are_a_fault(tmp_path):
+    assert first_fault(tmp_path, seeded(8, 4), [torch.zeros_like], [torch.clone]) == "0"
+
+
+def test_layers_whose_outputs_were_not_recorded_are_refused(tmp_path):
+    with pytest.raises(InputError, match="no layer has an output in both"):
+        first_fault(tmp_path, seeded(8, 4), [torch.clone], [torch.Tensor.to_sparse])

@@ -1,0 +1,73 @@
+"""Every registered op passes its own `--check` on each of its samples, and a wrong dump fails."""
+
+import shlex
+
+import numpy as np
+import pytest
+
+from tensorop_cli.core.params import flag_words
+from tensorop_cli.engine.settings import Settings
+from tensorop_cli.jobs.run_op import run_op
+from tensorop_cli.jobs.selftest import SAMPLE_CALLS
+from tensorop_cli.ops import OPS
+from tensorop_cli.tensors.memory import array_tensor
+
+TINY = "48KiB"
+"""A tile then has under a hundred elements, so only one sample of each op is tried."""
+IN_TINY_TILES = [
+    min(
+        (call for call in SAMPLE_CALLS if call.op is op and call.dtype.short == dtype),
+        key=lambda call: abs(np.prod(call.sample.shape) - 2000),
+    )
+    for op in OPS.values()
+    for dtype in ("bf16", "f64")
+]
+
+
+def outputs_and_verdicts(call, memory=None, change=lambda tensor: tensor):
+    job = call.job(Settings.read({"memory": memory, "threads": 1}))
+    outputs = run_op(job).found.outcome.tensors
+    dumps = tuple((name, change(tensor)) for name, tensor in outputs.items())
+    checks = run_op(job._replace(checks=dumps)).found.checks
+    return outputs, {name: each.verdict for name, each in checks.items()}
+
+
+def one_value_changed(tensor):
+    dtype, carried = tensor.layout.dtype, tensor.load()
+    values = dtype.widened(carried)
+    values.flat[-1] += 4 * np.abs(values).max() + 1
+    dtype.round_into(carried, values)
+    return array_tensor(carried, dtype)
+
+
+@pytest.mark.parametrize(
+    ("call", "memory"),
+    [*((call, None) for call in SAMPLE_CALLS), *((call, TINY) for call in IN_TINY_TILES)],
+    ids=str,
+)
+def test_its_own_outputs_match(call, memory):
+    outputs, verdicts = outputs_and_verdicts(call, memory)
+    assert list(verdicts) == list(outputs)
+    assert {name: each.causes for name, each in verdicts.items() if not each.match} == {}
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("memory", [None, TINY])
+@pytest.mark.parametrize("op", OPS)
+def test_one_wrong_value_is_found_in_each_output(op, memory):
+    call = next(call for call in IN_TINY_TILES if call.op.name == op)
+    _, verdicts = outputs_and_verdicts(call, memory, one_value_changed)
+    assert {each.figures.mismatches for each in verdicts.values()} == {1}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_it_has_probes_and_passes_on_them(cli, op):
+    sample = OPS[op].samples[0]
+    flags = [word for name, value in sample.params.items() for word in flag_words(name, value)]
+    further = [side.name for side in OPS[op].inputs if side.on_request]
+    flags += ["--with", ",".join(further)] * bool(further)
+    shape = ",".join(map(str, sample.shape))
+    for probe in cli("probe", op, "--shape", shape, *flags, "--json").record["probes"]:
+        *words, _, results = shlex.split(probe["command"])[1:]
+        assert cli(*words, "-o", results).code == 0
+        assert cli(*words, "--check", results).code == 0

@@ -1,0 +1,108 @@
+"""What `capture` writes, read back with h5py."""
+
+import json
+import os
+from contextlib import suppress
+
+import h5py
+import numpy as np
+import pytest
+from small_models import ConvNet, Decoder, built, torch, traced
+
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.testing import audit, capture
+
+nn = torch.nn
+
+
+def calls_of(file, layer):
+    return [each for each in file["calls"].values() if each.attrs["layer"] == layer]
+
+
+def has_hooks(model):
+    return any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+
+def test_values_are_kept_as_they_were_before_in_place_ops(tmp_path):
+    model, image = built(ConvNet).to(memory_format=torch.channels_last), ConvNet.sample()
+    with torch.inference_mode(), capture(model, tmp_path / "t.h5"):
+        output = model(image)
+    assert not has_hooks(model) and os.listdir(tmp_path) == ["t.h5"]
+    before = model.bn1(model.conv1(image))
+    with h5py.File(tmp_path / "t.h5") as file:
+        (norm,), (first, second) = calls_of(file, "bn1"), calls_of(file, "relu")
+        np.testing.assert_array_equal(first["inputs/input"], before)
+        np.testing.assert_array_equal(second["outputs/0"], output)
+        assert first["inputs/input"] == norm["outputs/0"]
+        assert tuple(norm["outputs/0"].attrs["strides"]) == before.stride()
+        np.testing.assert_array_equal(norm["weights/running_var"], model.bn1.running_var)
+        assert (norm.attrs["op"], json.loads(norm.attrs["params"])["eps"]) == ("batchnorm", 1e-5)
+
+
+def test_keywords_tuples_and_dicts_are_kept(tmp_path, cli):
+    with h5py.File(traced(tmp_path / "t.h5", dtype=torch.bfloat16)) as file:
+        (attention,) = calls_of(file, "blocks.0.attention")
+        assert list(attention["inputs"]) == ["x", "angles.0", "angles.1", "mask"]
+        assert list(calls_of(file, "")[0]["outputs"]) == ["logits"]
+    assert "bfloat16" in cli("inspect", "t.h5:calls/000001/outputs").stdout
+
+
+def test_a_failed_run_leaves_the_old_file_and_no_hook(tmp_path):
+    model, path = built(Decoder), tmp_path / "t.h5"
+    path.write_text("old")
+    with pytest.raises(IndexError), capture(model, path):
+        model(torch.tensor([[99]]))
+    with (
+        pytest.raises(InputError, match="did not finish"),
+        capture(model, path),
+        suppress(IndexError),
+    ):
+        model(torch.tensor([[99]]))
+    with pytest.raises(InputError, match="did not run"), capture(model, path):
+        pass
+    with pytest.raises(InputError, match="no module fits"), capture(model, path, layers="nrom"):
+        pass
+    assert path.read_text() == "old" and os.listdir(tmp_path) == ["t.h5"] and not has_hooks(model)
+
+
+def _randomised(module):
+    torch.manual_seed(0)
+    for each in module.state_dict().values():
+        if each.is_floating_point():
+            each.uniform_(0.5, 1.5)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("module", "op"),
+    [
+        (nn.LayerNorm((5, 6), eps=0.1), "layernorm"),
+        (nn.LayerNorm(6, elementwise_affine=False), "layernorm"),
+        (nn.RMSNorm(6), "rmsnorm"),
+        (nn.GroupNorm(2, 4), "groupnorm"),
+        (nn.BatchNorm2d(4), "batchnorm"),
+        (nn.BatchNorm2d(4, track_running_stats=False).eval(), "batchnorm"),
+        (nn.InstanceNorm2d(4, affine=True), "instancenorm"),
+        (nn.InstanceNorm2d(4, track_running_stats=True), "instancenorm"),
+        (nn.InstanceNorm2d(4, track_running_stats=True).eval(), "batchnorm"),
+        (nn.Softmax(1), "softmax"),
+        (nn.LogSoftmax(-1), "logsoftmax"),
+    ],
+    ids=str,
+)
+def test_stock_modules_replay(tmp_path, module, op):
+    with capture(_randomised(module), tmp_path / "t.h5"):
+        module(torch.randn(3, 4, 5, 6))
+    (layer,) = audit(tmp_path / "t.h5").record["layers"]
+    assert (layer["op"], layer["verdict"]) == (op, "ok")
+
+
+@pytest.mark.parametrize("name", ["llama.LlamaRMSNorm", "gemma.GemmaRMSNorm", "t5.T5LayerNorm"])
+def test_the_norms_of_transformers_replay(tmp_path, name):
+    family, kind = name.split(".")
+    modeling = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    module = _randomised(getattr(modeling, kind)(48, eps=0.01)).bfloat16()
+    with capture(module, tmp_path / "t.h5"):
+        module(torch.randn(5, 48).bfloat16())
+    (layer,) = audit(tmp_path / "t.h5").record["layers"]
+    assert (layer["op"], layer["verdict"]) == ("rmsnorm", "ok")
