@@ -12,7 +12,7 @@ from tensorop_cli.check.rows import numbers
 from tensorop_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, coarser
 from tensorop_cli.core.layout import Box, Shape, whole_box
 from tensorop_cli.core.views import reshaped
-from tensorop_cli.engine.plan import boxes
+from tensorop_cli.engine.plan import boxes, leading_tile
 from tensorop_cli.tensors.tensor import HostArray, Tensor
 
 _TILE = 1 << 15
@@ -149,11 +149,7 @@ def largest_of(tensor: Tensor) -> float:
 
 
 def _tiles(shape: Shape) -> Iterator[Box]:
-    tile, room = [], _TILE
-    for size in reversed(shape):
-        tile.append(max(min(size, room), 1))
-        room //= tile[-1]
-    return boxes(whole_box(shape), tuple(reversed(tile)))
+    return boxes(whole_box(shape), leading_tile(shape, _TILE))
 
 
 def _slices(box: Box) -> tuple[slice, ...]:

@@ -6,12 +6,12 @@ import numpy as np
 
 from tensorop_cli.check.judging import Rule
 from tensorop_cli.check.results import Reading
+from tensorop_cli.check.rows import squeezed
 from tensorop_cli.check.sample import Origin, Sample
 from tensorop_cli.check.sampling import Ranking, RowPicker, take_sample, take_window
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sweep import Piece, sweep
 from tensorop_cli.check.tally import Tally
-from tensorop_cli.core.layout import Shape
 from tensorop_cli.engine.run_work import in_shape
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.tensors.tensor import Tensor
@@ -72,7 +72,3 @@ class Case:
         self.tally.merge(findings[0])
         self._picker.merge(findings[1])
         self.ill_conditioned_rows += findings[2]
-
-
-def squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)

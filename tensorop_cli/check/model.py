@@ -44,6 +44,12 @@ EXTREMES = Gather(
 )
 
 
+def safe_scale(low: HostArray, high: HostArray) -> HostArray:
+    """For rows with these extremes, a power of two under which no square overflows or vanishes."""
+    scale: HostArray = np.ldexp(1.0, -np.clip(np.frexp(np.maximum(high, -low))[1], -900, 1000))
+    return scale
+
+
 def measured(measuring: Measuring[_Found], arrays: Arrays) -> _Found:
     """For whole rows that are in memory."""
     try:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorop_cli.check.model import EXTREMES, Gather, Measuring, Model
+from tensorop_cli.check.model import EXTREMES, Gather, Measuring, Model, safe_scale
 from tensorop_cli.check.results import Risk, Risks
 from tensorop_cli.check.rows import Arrays, Rows, index_of
 from tensorop_cli.check.subject import Subject
@@ -37,8 +37,7 @@ class _Moments(NamedTuple):
 class _MomentsModel(Model):
     def measure(self, width: int, operands: Collection[str]) -> Measuring[_Moments]:
         low, high = yield EXTREMES
-        # Scaled by a power of two, no square overflows or vanishes.
-        scale = np.ldexp(1.0, -np.clip(np.frexp(np.maximum(high, -low))[1], -900, 1000))
+        scale = safe_scale(low, high)
         (mean,) = yield Gather(lambda tile: (row_sum(tile["x"] * scale) / width,))
 
         def about_the_mean(tile: Arrays) -> tuple[HostArray, HostArray]:

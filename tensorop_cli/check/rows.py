@@ -3,7 +3,9 @@
 A row is a set of elements that an op reduces together: a line, a group or a column.
 """
 
+from itertools import accumulate
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +44,11 @@ class Rows(NamedTuple):
     def order(self) -> Shape:
         kept = (axis for axis in range(len(self.domain)) if axis not in self.reduced)
         return (*kept, *self.reduced)
+
+    @property
+    def runs(self) -> list[int]:
+        """The lengths of a row's last axis, of its last two together, and so on."""
+        return list(accumulate((self.domain[axis] for axis in reversed(self.reduced)), mul))
 
     def block_of(self, box: Box) -> Box:
         """The whole rows that a box lies in."""
@@ -98,3 +105,7 @@ def addresses(layout: Layout) -> HostArray:
 
 def index_of(position: int, shape: Shape) -> list[int]:
     return [int(each) for each in np.unravel_index(position, shape)] if shape else []
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -12,7 +12,7 @@ from tensorop_cli.check.sample import Origin, Sample
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sweep import Piece, reuse_freed_pages
 from tensorop_cli.core.layout import Box, Shape, box_shape, whole_box
-from tensorop_cli.engine.plan import boxes
+from tensorop_cli.engine.plan import boxes, leading_tile
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.tensors.tensor import HostArray, Tensor
 
@@ -87,15 +87,15 @@ def take_sample(
     usual, most = (_within_budget(each, runtime) for each in (_ELEMENTS, _MOST_ELEMENTS))
     if prod(rows.domain) <= usual:
         return whole_sample(subject, origin, got, rule, runtime)
-    along_row = _tile_of(box_shape(rows.box_of(0)), most)
-    across_rows = _tile_of(rows.one_a_row, usual // prod(along_row))
+    along_row = leading_tile(box_shape(rows.box_of(0)), most)
+    across_rows = leading_tile(rows.one_a_row, usual // prod(along_row))
     tile = tuple(map(max, along_row, across_rows))
     at = tuple(int(each) for each in np.unravel_index(worst, subject.placed))
     if subject.model.reach == "channel":
         terms = prod(rows.domain) // prod(subject.placed)
         if terms > most:
             return None
-        channels = _tile_of(subject.placed, min(most, max(usual, _LEAST_ROWS * terms)) // terms)
+        channels = leading_tile(subject.placed, min(most, max(usual, _LEAST_ROWS * terms)) // terms)
         sizes = [
             n if p == 1 else c
             for n, p, c in zip(rows.domain, subject.placed, channels, strict=True)
@@ -129,7 +129,7 @@ def take_window(sample: Sample, got: Tensor, first: int, runtime: Runtime) -> Sa
         or (by_channel and most <= sample.x.size)
     ):
         return sample
-    sizes = _tile_of(outer, 1 << (most // each).bit_length() - 1)
+    sizes = leading_tile(outer, 1 << (most // each).bit_length() - 1)
     at = np.unravel_index(first, subject.placed)
     cut = tuple(
         (0, whole) if count == 1 else (start := int(index) // size * size, min(size, count - start))
@@ -152,14 +152,6 @@ def _highest(scores: HostArray, count: int) -> HostArray:
     some = np.sort(-scores[:: max(1, len(scores) // (64 * count))])
     at = np.flatnonzero(~(scores < -some[:count][-1]))
     return at[np.argsort(-scores[at], kind="stable")[:count]]
-
-
-def _tile_of(shape: Shape, elements: int) -> Shape:
-    """The longest run in C order that is a box and has at most this many elements, or one."""
-    tile: list[int] = []
-    for size in reversed(shape):
-        tile.insert(0, max(1, min(size, elements // prod(tile))))
-    return tuple(tile)
 
 
 def _around(index: Shape, sizes: Iterable[int], shape: Shape) -> Box:

@@ -162,7 +162,7 @@ def over_rows(
     whole_rows = Pass(tuple(tensors), tuple(sums), fused, collect=collect)
     any_values = dict.fromkeys(operands, np.ones((1, 1)))
     gathers = [
-        Pass(operands, (), gathering, partial(_merged, each), _concluded, left_to_right=True)
+        Pass(operands, (), gathering, partial(_merged, each), left_to_right=True)
         for each in _gathers(measuring(), subject.model.effective(any_values))
     ]
     parts_of_rows = (*gathers, whole_rows._replace(run=last))
@@ -267,7 +267,3 @@ def _resumed(measuring: Measuring[Any], found: tuple[Any, ...]) -> Any:
 def _merged(gather: Gather, left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
     merges = gather.merges or [operator.add] * len(left)
     return tuple(merge(a, b) for merge, a, b in zip(merges, left, right, strict=True))
-
-
-def _concluded(found: tuple[Any, ...]) -> tuple[Any, Arrays]:
-    return found, {}

@@ -26,6 +26,12 @@ def format_list(items: Iterable[object], last: str = "and") -> str:
     return f"{', '.join(head)} {last} {tail}" if head else tail
 
 
+def format_few(names: Sequence[str], most: int) -> str:
+    """`a, b and 7 more`."""
+    more = len(names) - most
+    return format_list([*names[:most], f"{more:,} more"] if more > 0 else names)
+
+
 def format_axes(axes: Sequence[int]) -> str:
     return f"{'axis' if len(axes) == 1 else 'axes'} {format_list(axes)}"
 

@@ -75,7 +75,7 @@ class Passes:
         tasks = (
             TileTask(box, state) for block, state in known.items() for box in boxes(block, tile)
         )
-        if step.merge is None or step.conclude is None:
+        if step.merge is None:
             self._run(step, tasks)
             return
         folds = {block: _Fold(step.merge, step.left_to_right) for block in known}

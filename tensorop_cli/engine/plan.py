@@ -70,6 +70,14 @@ def tile_count(shape: Shape, tile: Shape) -> int:
     return prod(-(-size // extent) for size, extent in zip(shape, tile, strict=True))
 
 
+def leading_tile(shape: Shape, elements: int) -> Shape:
+    """The longest run in C order that is a box and has at most this many elements, or one."""
+    tile: list[int] = []
+    for size in reversed(shape):
+        tile.insert(0, max(1, min(size, elements // prod(tile))))
+    return tuple(tile)
+
+
 def boxes(within: Box, tile: Shape) -> Iterator[Box]:
     """The box cut into tiles, in C order."""
     if not within:

@@ -38,6 +38,10 @@ class Tile(NamedTuple, Generic[_Kernel]):
     kernel: _Kernel
 
 
+def _as_merged(state: State) -> tuple[State, Arrays]:
+    return state, {}
+
+
 class Pass(NamedTuple):
     """`run` is called on every tile, on any worker. It fills each output, or replaces its array.
     An output that has the name of an input starts as that input, and must be replaced.
@@ -51,7 +55,7 @@ class Pass(NamedTuple):
     writes: tuple[str, ...]
     run: Callable[[Tile[Any]], State]
     merge: Callable[[State, State], State] | None = None
-    conclude: Callable[[State], tuple[State, Arrays]] | None = None
+    conclude: Callable[[State], tuple[State, Arrays]] = _as_merged
     left_to_right: bool = False
     """Merge in that order, and not as a tree."""
     collect: Callable[[State], None] | None = None

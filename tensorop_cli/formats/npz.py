@@ -111,9 +111,6 @@ class NpzOutput(Output):
                     shutil.copyfileobj(file, into, BLOCK_BYTES)
 
     def merge_staged(self) -> None:
-        if len(self.staged_files) == 1 and not self.existing_size():
-            super().merge_staged()
-            return
         with self._adding() as archive:
             for each in self.staged_files:
                 with zipfile.ZipFile(each.staged) as staged:

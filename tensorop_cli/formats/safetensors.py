@@ -165,9 +165,6 @@ class SafetensorsOutput(Output):
             self._merge({self.finished: self._slots})
 
     def merge_staged(self) -> None:
-        if len(self.staged_files) == 1 and not self.existing_size():
-            super().merge_staged()
-            return
         added = {}
         for each in self.staged_files:
             with Source(each.staged) as source:

@@ -10,6 +10,7 @@ import numpy as np
 from tensorop_cli.check.compare import Comparison
 from tensorop_cli.check.plot import MOST_PANELS, Panel, check_plot, plot
 from tensorop_cli.check.results import Figures
+from tensorop_cli.check.rows import squeezed
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.natural_order import natural_key
 from tensorop_cli.core.packed import PackedList
@@ -90,9 +91,10 @@ class _Pair(NamedTuple):
     @property
     def is_comparable(self) -> bool:
         """Whether the shapes are the same, but for axes of size 1."""
-        shapes = [side.layout.shape for side in (self.got, self.want) if side]
-        sizes = [[size for size in shape or () if size != 1] for shape in shapes]
-        return len(sizes) == 2 and sizes[0] == sizes[1]
+        shapes = [
+            side.tensor.layout.shape for side in (self.got, self.want) if side and side.tensor
+        ]
+        return len(shapes) == 2 and squeezed(shapes[0]) == squeezed(shapes[1])
 
     def comparison(self, job: CompareJob, runtime: Runtime) -> Comparison:
         assert self.got and self.want

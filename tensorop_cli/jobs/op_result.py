@@ -101,6 +101,12 @@ class OpRun(NamedTuple):
         return next((list(each.causes) for each in verdicts if not each.match), [])
 
     @property
+    def not_shown(self) -> list[str]:
+        """What any one checked output would have shown, the check as a whole would have."""
+        first, *others = (each.verdict.not_shown for each in self.checks.values())
+        return [name for name in first if all(name in each for each in others)]
+
+    @property
     def resolved(self) -> bool:
         sides = [side.layout for step in self.steps for side in step.inputs.values()]
         layouts = (self.x.layout, *sides, *self.steps[-1].outputs.values())

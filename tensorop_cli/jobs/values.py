@@ -7,7 +7,7 @@ from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import whole_box
 from tensorop_cli.core.params import flag_of
 from tensorop_cli.core.text import format_index
-from tensorop_cli.engine.plan import boxes
+from tensorop_cli.engine.plan import boxes, leading_tile
 from tensorop_cli.jobs.job import with_values
 from tensorop_cli.store.reader import Input
 
@@ -17,7 +17,7 @@ _VALUES_AT_ONCE = 1 << 16
 def refuse_negative(name: str, source: Input) -> None:
     tensor = with_values(source)
     shape = tensor.layout.shape
-    for box in boxes(whole_box(shape), (1,) * (len(shape) - 1) + (_VALUES_AT_ONCE,)):
+    for box in boxes(whole_box(shape), leading_tile(shape, _VALUES_AT_ONCE)):
         values = numbers(tensor.tile(box))
         if len(found := np.argwhere(values < 0)):
             index = [int(start + at) for (start, _), at in zip(box, found[0], strict=True)]

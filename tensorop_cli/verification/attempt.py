@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorop_cli.api.arrays import as_tensor, by_output, cloned, elements_of
 from tensorop_cli.api.frameworks import FRAMEWORKS, framework_of
-from tensorop_cli.check.case import squeezed
 from tensorop_cli.check.results import Cause
+from tensorop_cli.check.rows import squeezed
 from tensorop_cli.core.dtypes import DType, coarser
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout

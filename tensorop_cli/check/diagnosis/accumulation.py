@@ -1,8 +1,6 @@
 """Which rows entered an output that sums over them, and how often."""
 
 from collections.abc import Iterator
-from itertools import accumulate
-from operator import mul
 
 import numpy as np
 
@@ -21,8 +19,7 @@ _FIX = (
 
 
 def rows_summed(sample: Sample) -> Iterator[Fit]:
-    terms, lines, bound = sample.channel_terms(), sample.channel_lines, sample.right.bound
-    runs = list(accumulate((lines.domain[axis] for axis in reversed(lines.reduced)), mul))
+    terms, runs, bound = sample.channel_terms(), sample.channel_lines.runs, sample.right.bound
     noise = np.hypot(sample.model.arithmetic.v * sample.got / 2, bound / 16)
     sums = [RecoveredSum("rows", terms, Estimate(sample.got, noise), bound)]
 

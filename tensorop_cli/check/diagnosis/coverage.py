@@ -14,6 +14,7 @@ from tensorop_cli.tensors.tensor import HostArray
 
 _LEAST_TO_CALL_UNRELATED = 16
 BLOCK_SIZES = [1 << power for power in range(1, 14)]
+TAIL_FIX = "handle what is left after the last whole block"
 
 
 def unwritten(case: Case) -> Cause | None:
@@ -65,7 +66,7 @@ def filled(sample: Sample) -> tuple[Cause, HostArray] | None:
 
 def _in_a_tail(places: Places, tail: Tail, holds: str, freedom: Freedom) -> Cause:
     evidence = f"{places.name_tail(tail)} {'holds' if tail.length == 1 else 'hold'} {holds}"
-    fix = "handle what is left after the last whole block"
+    fix = TAIL_FIX
     written = tail.size - tail.length
     if not written:
         evidence = f"the whole output holds {holds}"

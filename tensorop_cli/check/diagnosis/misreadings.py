@@ -6,11 +6,11 @@ from math import prod
 
 import numpy as np
 
-from tensorop_cli.check.case import Case, squeezed
+from tensorop_cli.check.case import Case
 from tensorop_cli.check.diagnosis.alternatives import Alternative
 from tensorop_cli.check.diagnosis.faults import OpCheck
 from tensorop_cli.check.results import Cause
-from tensorop_cli.check.rows import index_of, numbers
+from tensorop_cli.check.rows import index_of, numbers, squeezed
 from tensorop_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, DType, coarser
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.core.text import format_shape

@@ -92,8 +92,7 @@ def wrong_count(sample: Sample, reading: Sums, wrong: Sequence[RecoveredSum]) ->
 
 
 def partial_sum(sample: Sample, reading: Sums, wrong: Sequence[RecoveredSum]) -> Iterator[_Guess]:
-    rows = sample.subject.rows
-    runs = list(accumulate((rows.domain[axis] for axis in reversed(rows.reduced)), mul))
+    runs = sample.subject.rows.runs
     counted = (np.rint(counts) for counts in term_counts(wrong, runs))
     regressed = next((Subset(c) for c in counted if set(c.tolist()) == {0, 1}), None)
     for subset in filter(None, (best_subset(wrong, runs), regressed)):

@@ -8,7 +8,7 @@ from tensorop_cli.auditing.job import Audited, AuditedLayer, layer_title
 from tensorop_cli.cli.reports.compare import Fact, verdict
 from tensorop_cli.cli.reports.tables import facts
 from tensorop_cli.cli.terminal import Report, printable
-from tensorop_cli.core.text import format_list, format_share, plural
+from tensorop_cli.core.text import format_few, format_list, format_share, plural
 
 _MOST_NAMED = 3
 _COLUMNS = 64
@@ -36,7 +36,8 @@ def _lead(found: Audited) -> Iterator[Fact]:
         yield "cause", f"{cause.id}: {cause.evidence}"
         yield "fix", cause.fix
     if others := [each for each in found.layers if each.causes and each is not first]:
-        yield "also", _few([f"{_title(each)} ({each.causes[0].id})" for each in others])
+        named = [f"{_title(each)} ({each.causes[0].id})" for each in others]
+        yield "also", format_few(named, _MOST_NAMED)
 
 
 def _coverage(found: Audited) -> Iterator[Fact]:
@@ -46,7 +47,7 @@ def _coverage(found: Audited) -> Iterator[Fact]:
     listed = format_list(f"{counts[key]:,} {word}" for key, word in words.items() if key in counts)
     yield "layers", f"{listed}; {replayed:,} replayed"
     if found.missing:
-        yield "missing", f"only the reference has {_few(found.missing)}"
+        yield "missing", f"only the reference has {format_few(found.missing, _MOST_NAMED)}"
     hidden = [f"{name} in {count:,}" for name, count in found.not_shown.items()]
     asked = plural(sum(each.not_shown is not None for each in found.layers), "sampled replay")
     lines = [f"{format_list(hidden)} of {asked}"] if hidden else []
@@ -88,8 +89,3 @@ def _mark(layers: Sequence[AuditedLayer]) -> str:
 
 def _title(layer: AuditedLayer) -> str:
     return layer_title(layer.layer, layer.call)
-
-
-def _few(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return format_list([*names[:_MOST_NAMED], *[f"{more:,} more"] * (more > 0)])

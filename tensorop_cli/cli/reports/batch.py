@@ -86,8 +86,7 @@ class BatchPrinter(ExitStack):
             self._lines.setdefault(outcome, []).append(f"{line} ({names})" if names else str(line))
         if isinstance(found, OpRun) and found.checks:
             self._checks += 1
-            first, *others = (each.verdict.not_shown for each in found.checks.values())
-            self._not_shown.update(name for name in first if all(name in each for each in others))
+            self._not_shown.update(found.not_shown)
         if self._given["junit"]:
             self._cases.append(_junit_case(line, result, printing.subject))
         worth_reading = outcome == "mismatch" or isinstance(found, Inspected)

@@ -29,9 +29,8 @@ def verdict_facts(name: str, found: Verdict) -> list[Fact]:
 def verdicts(run: OpRun) -> Report:
     checks = {name: each.verdict for name, each in run.checks.items()}
     yield facts(line for name, found in checks.items() for line in verdict_facts(name, found))
-    # What any one output would have shown, the check as a whole would have.
-    first, *others = checks.values()
-    if hidden := [name for name in first.not_shown if all(name in o.not_shown for o in others)]:
+    if hidden := run.not_shown:
+        first = next(iter(checks.values()))
         op = [step.command for step in run.steps if not OPS[step.command].layout_only][-1]
         dtype = (first.figures and first.figures.tolerance.dtype) or FLOAT32
         command = f"tensorop probe {op}" + f" --dtype {dtype.short}" * (dtype != FLOAT32)

@@ -9,7 +9,7 @@ from tensorop_cli.cli.reports.compare import Fact, verdict
 from tensorop_cli.cli.reports.tables import facts
 from tensorop_cli.cli.terminal import Report, printable
 from tensorop_cli.core.params import flag_words
-from tensorop_cli.core.text import format_list, format_seconds, format_shape, plural
+from tensorop_cli.core.text import format_few, format_list, format_seconds, format_shape, plural
 from tensorop_cli.jobs.result import Described
 from tensorop_cli.verification.job import Finding, Tried, Verified
 
@@ -55,9 +55,8 @@ def _coverage(found: Verified) -> Iterator[Fact]:
     yield from (("not tried", each) for each in found.not_tried)
     for (outcome, _), tried in reasons.items():
         label = "failed" if outcome == "mismatch" else outcome
-        names = [each.name for each in tried[:_MOST_NAMED]]
-        more = [f"{len(tried) - _MOST_NAMED:,} more"] * (len(tried) > _MOST_NAMED)
-        yield label, f"{tried[0].reason}: {format_list(names + more)}"
+        names = format_few([each.name for each in tried], _MOST_NAMED)
+        yield label, f"{tried[0].reason}: {names}"
 
 
 def _listed(details: Sequence[str]) -> str:

@@ -105,19 +105,21 @@ class Output(ExitStack, ABC):
     def merge_staged(self) -> None:
         """Make `finished` of `staged_files` and of all that the old file holds.
 
-        A format that `merges_many` overrides this.
+        Only a format that `merges_many` has this.
         """
-        (file,) = self.staged_files
-        self.finished = file.staged
+        raise NotImplementedError
 
     def prepare(self) -> None:
         """Do all that is slow or may fail, and change no target. It is this job's turn."""
         self._seen = _fingerprint(self.path)
         self.check_existing()
-        if self.staged_files:
+        if not self.staged_files:
+            self.assemble()
+        elif self.format.merges_many and (len(self.staged_files) > 1 or self.existing_size()):
             self.merge_staged()
         else:
-            self.assemble()
+            (file,) = self.staged_files
+            self.finished = file.staged
         if self._seen is not None:
             _keep_permissions(self.path, self.finished)
             flush(self.finished)

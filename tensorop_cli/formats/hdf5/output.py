@@ -105,9 +105,6 @@ class Hdf5Output(Output):
         """However many staged files there are, the old file is copied once."""
         if self.existing_size():
             merged = self._open_copy()
-        elif len(self.staged_files) == 1:
-            self.finished = self.staged_files[0].staged
-            return
         else:
             self.finished = self.new_path()
             merged = self._open(self.finished, "x")

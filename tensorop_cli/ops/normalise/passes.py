@@ -162,7 +162,7 @@ class Backward(Normalisation):
             {"dx": inputs["x"]} | gradients,
             Pass(reads, ("dx", *gradients), self._backward),
             *(() if self.statistics else (measure,)),
-            Pass(summing, tuple(gradients), self._sum, merge_gradient_sums, _conclude_sums),
+            Pass(summing, tuple(gradients), self._sum, merge_gradient_sums),
             Pass(reads, ("dx",), self._backward),
         )
 
@@ -239,7 +239,3 @@ class Backward(Normalisation):
             if gradient is not None and arrays[name].shape != shape:
                 shared = tuple(axis for axis, size in enumerate(arrays[name].shape) if size == 1)
                 arrays[name] = gradient.reshape(shape).sum(axis=shared, keepdims=True)
-
-
-def _conclude_sums(sums: GradientSums) -> tuple[GradientSums, Arrays]:
-    return sums, {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorop_cli.check.case import Case
 from tensorop_cli.check.diagnosis.alternatives import other_axes
-from tensorop_cli.check.diagnosis.coverage import whole_blocks
+from tensorop_cli.check.diagnosis.coverage import TAIL_FIX, whole_blocks
 from tensorop_cli.check.diagnosis.faults import Fault, Guesses, OpCheck, RecoveredSum, Sums
 from tensorop_cli.check.diagnosis.half_sums import (
     HALF_ACCUMULATION,
@@ -130,7 +130,7 @@ def other_norms(sample: Sample) -> Guesses:
         cause = Cause(
             "tail-unwritten",
             f"the norms leave out the last {n - taken:,} of each row's {n:,} values",
-            "handle what is left after the last whole block",
+            TAIL_FIX,
         )
         yield cause, _near(sample, measured(model.norms(), {"x": sample.x[:, :taken]}))
 

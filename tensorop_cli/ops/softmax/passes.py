@@ -7,7 +7,7 @@ import numpy as np
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.scaled import Scaled
-from tensorop_cli.engine.work import Arrays, Operand, Pass, State, Tile, Work
+from tensorop_cli.engine.work import Operand, Pass, Tile, Work
 from tensorop_cli.ops.softmax.kernels.interface import (
     COMPILED_SCALES,
     ExpSums,
@@ -21,7 +21,7 @@ class SoftmaxPasses(NamedTuple):
     form: Form
 
     def work(self, shape: Shape, dtype: DType) -> Work:
-        summing = Pass(("x",), (), self._sum, self._merge, _known)
+        summing = Pass(("x",), (), self._sum, self._merge)
         return _work(self.form, shape, dtype, summing, Pass(("x",), ("y",), self._write))
 
     def _sum(self, tile: Tile[SoftmaxKernel]) -> ExpSums:
@@ -42,7 +42,7 @@ class GradientPasses(NamedTuple):
     form: Form
 
     def work(self, shape: Shape, dtype: DType) -> Work:
-        summing = Pass(("dy",) if self.form.log else ("x", "dy"), (), self._sum, _added, _known)
+        summing = Pass(("dy",) if self.form.log else ("x", "dy"), (), self._sum, _added)
         return _work(self.form, shape, dtype, summing, Pass(("x", "dy"), ("dx",), self._write))
 
     def _sum(self, tile: Tile[SoftmaxKernel]) -> Scaled:
@@ -66,10 +66,6 @@ def _work(form: Form, shape: Shape, dtype: DType, summing: Pass, writing: Pass) 
         kernels=f"{__package__}.kernels",
         compiled=COMPILED_SCALES[0] <= form.scale <= COMPILED_SCALES[1],
     )
-
-
-def _known(state: State) -> tuple[State, Arrays]:
-    return state, {}
 
 
 def _added(a: Scaled, b: Scaled) -> Scaled:

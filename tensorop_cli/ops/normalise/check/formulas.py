@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES, whole_blocks
+from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES, TAIL_FIX, whole_blocks
 from tensorop_cli.check.diagnosis.faults import Guesses
 from tensorop_cli.check.results import UNKNOWN, Cause, Freedom
 from tensorop_cli.check.sample import Sample
@@ -96,8 +96,7 @@ def mean_not_subtracted(sample: Sample) -> Guesses:
 
 def padding_counted(sample: Sample) -> Guesses:
     """Rows are padded to a block size as a whole, or along each of their last axes."""
-    rows, n = sample.subject.rows, sample.measures.width
-    runs = np.cumprod([rows.domain[axis] for axis in reversed(rows.reduced)]).tolist()
+    runs, n = sample.subject.rows.runs, sample.measures.width
     widths = {n // run * -(-run // block) * block for run in runs for block in BLOCK_SIZES}
     for width in sorted(width for width in widths if n < width <= max(16 * n, 1024)):
         yield from _padded(sample, width, Freedom.NONE)
@@ -185,7 +184,7 @@ def unread_tail(sample: Sample) -> Guesses:
         head = {name: each[:, :taken] for name, each in sample.arrays.items()}
         expected = sample.expect(measures=sample.measure(head))
         evidence = f"the statistics leave out the last {n - taken:,} of each row's {n:,} values"
-        cause = Cause("tail-unwritten", evidence, "handle what is left after the last whole block")
+        cause = Cause("tail-unwritten", evidence, TAIL_FIX)
         tail = sample.got[:, taken:]
         if tail.size and (np.isnan(tail).all() or (tail == tail[0, 0]).all()):
             evidence += f", where the output holds {tail[0, 0]:g}"

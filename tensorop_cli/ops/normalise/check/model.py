@@ -19,6 +19,7 @@ from tensorop_cli.check.model import (
     Model,
     ModelVariant,
     Reach,
+    safe_scale,
 )
 from tensorop_cli.check.rows import Arrays
 from tensorop_cli.check.sums import LONGEST_RUN, RowSum, row_sum
@@ -274,7 +275,7 @@ class NormaliseModel(Model):
     def _moments(self, width: int) -> Measuring[Measures]:
         u, accumulator = self.arithmetic.u, self.arithmetic.accumulator
         low, high = yield EXTREMES
-        scale = np.ldexp(1.0, -np.clip(np.frexp(np.maximum(high, -low))[1], -900, 1000))
+        scale = safe_scale(low, high)
         shift = drift = _ZERO
         if self.centred:
             (total,) = yield Gather(lambda tile: (RowSum(tile["x"] * scale, accumulator),))

@@ -19,6 +19,8 @@ from tensorop_cli.ops.normalise.kernels.interface import (
     Moments,
     SkipTiles,
     StatisticsOut,
+    frame_arrays,
+    unit_size,
 )
 
 SCRATCH_ROWS = 9
@@ -55,7 +57,7 @@ class CpuNormalise:
         shift, offset, m2 = np.empty((3, x.shape[0], x.shape[2]))
         arrays = {"residual": skip.residual, "shift": shift, "offset": offset, "m2": m2}
         self._run("moments", Formula(0.0, centred), x, **arrays)
-        return Moments(_unit_size(x), shift, offset, m2)
+        return Moments(unit_size(x), shift, offset, m2)
 
     def normalise(
         self,
@@ -68,7 +70,7 @@ class CpuNormalise:
         statistics: StatisticsOut,
         skip: SkipTiles = NO_SKIP,
     ) -> None:
-        arrays = _frame_arrays(frame) | statistics._asdict() | skip._asdict()
+        arrays = frame_arrays(frame) | statistics._asdict() | skip._asdict()
         self._run("normalise", how, x, weight=weight, bias=bias, out=y, **arrays)
 
     def gradient_sums(
@@ -81,11 +83,9 @@ class CpuNormalise:
         skip: SkipTiles = NO_SKIP,
     ) -> GradientSums:
         g, gh = np.empty((2, x.shape[0], x.shape[2]))
-        arrays = (
-            _frame_arrays(frame) | _zeroed(affine) | {"sum_g": g, "sum_gh": gh} | skip._asdict()
-        )
+        arrays = frame_arrays(frame) | _zeroed(affine) | {"sum_g": g, "sum_gh": gh} | skip._asdict()
         self._run("gradient_sums", Formula(0.0, True), x, dy=dy, weight=weight, **arrays)
-        return GradientSums(_unit_size(x), g, gh)
+        return GradientSums(unit_size(x), g, gh)
 
     def backward(
         self,
@@ -99,7 +99,7 @@ class CpuNormalise:
         affine: AffineGradients,
         skip: SkipTiles = NO_SKIP,
     ) -> None:
-        arrays = _frame_arrays(frame) | {"dy": dy, "weight": weight, "out": dx} | skip._asdict()
+        arrays = frame_arrays(frame) | {"dy": dy, "weight": weight, "out": dx} | skip._asdict()
         if sums is None:
             self._run("backward", how, x, **arrays, **_zeroed(affine))
         else:
@@ -124,22 +124,12 @@ class CpuNormalise:
             *x.shape,
             how.centred,
             self.device.streaming,
-            elements or _unit_size(x),
+            elements or unit_size(x),
             how.eps,
             address(x),
             **{name: address(array) for name, array in given.items()},
         )
         function(self.device.name, name, None, _TILE_POINTER)(tile)
-
-
-def _unit_size(x: Array) -> int:
-    return int(x.shape[1] * x.shape[3] * x.shape[4])
-
-
-def _frame_arrays(frame: Frame | None) -> dict[str, Array]:
-    if frame is None:
-        return {}
-    return {"shift": frame.shift, "offset": frame.offset, "gain": frame.gain}
 
 
 def _zeroed(affine: AffineGradients) -> dict[str, Array]:

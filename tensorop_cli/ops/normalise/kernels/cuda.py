@@ -18,6 +18,8 @@ from tensorop_cli.ops.normalise.kernels.interface import (
     Moments,
     SkipTiles,
     StatisticsOut,
+    frame_arrays,
+    unit_size,
 )
 
 _ANY = Formula(0.0, True)
@@ -33,7 +35,7 @@ class CudaNormalise:
 
     def moments(self, x: Array, centred: bool, skip: SkipTiles = NO_SKIP) -> Moments:
         shift, offset, m2, _ = self._measured(Formula(0.0, centred), x, StatisticsOut(), skip)
-        return Moments(_unit_size(x), shift, offset, m2)
+        return Moments(unit_size(x), shift, offset, m2)
 
     def normalise(
         self,
@@ -50,7 +52,7 @@ class CudaNormalise:
         if frame is None and (fused := self._fused(x, skip, backward=False)):
             self._run(fused, how, arrays | statistics._asdict())
             return
-        arrays |= _frame_arrays(frame or self._frame(how, x, statistics, skip))
+        arrays |= frame_arrays(frame or self._frame(how, x, statistics, skip))
         self._run(self._split(x, skip, backward=False), how, arrays)
 
     def gradient_sums(
@@ -64,11 +66,11 @@ class CudaNormalise:
     ) -> GradientSums:
         launch = self._split(x, SkipTiles(skip.residual), backward=True)
         partials = self._empty(2 * x.shape[0] * x.shape[2], launch.numbers["pieces"], 1)
-        arrays = {"x": x, "dy": dy, "weight": weight, "partials": partials, **_frame_arrays(frame)}
+        arrays = {"x": x, "dy": dy, "weight": weight, "partials": partials, **frame_arrays(frame)}
         arrays["residual"] = skip.residual
         self._run_summing(launch, _ANY, arrays, affine)
         g, gh = self._reduced("Signed", partials, FLOAT64).reshape(2, x.shape[0], x.shape[2])
-        return GradientSums(_unit_size(x), g, gh)
+        return GradientSums(unit_size(x), g, gh)
 
     def backward(
         self,
@@ -84,11 +86,11 @@ class CudaNormalise:
     ) -> None:
         arrays = {"x": x, "dy": dy, "weight": weight, "out": dx, **skip._asdict()}
         if sums is None and (fused := self._fused(x, skip, backward=True)):
-            self._run_summing(fused, how, arrays | _frame_arrays(frame), affine)
+            self._run_summing(fused, how, arrays | frame_arrays(frame), affine)
             return
         frame = frame or self._frame(how, x, StatisticsOut(), skip)
         sums = sums or self.gradient_sums(x, dy, weight, frame, affine, skip)
-        arrays |= _frame_arrays(frame) | {"sum_g": sums.g, "sum_gh": sums.gh}
+        arrays |= frame_arrays(frame) | {"sum_g": sums.g, "sum_gh": sums.gh}
         self._run(self._split(x, skip, backward=True), how, arrays, sums.elements)
 
     def _fused(self, x: Array, skip: SkipTiles, backward: bool) -> Launch | None:
@@ -146,23 +148,13 @@ class CudaNormalise:
 
 
 def _constants(how: Formula, x: Array, elements: int | None = None) -> dict[str, Any]:
-    share = 1 / (elements or _unit_size(x))
+    share = 1 / (elements or unit_size(x))
     wide = x.itemsize == FLOAT64.itemsize
     return {"centred": how.centred, "wide_statistics": wide, "eps": how.eps, "share": share}
 
 
 def _read_of(skip: SkipTiles) -> int:
     return (skip.residual is not None) + (skip.dsum is not None)
-
-
-def _unit_size(x: Array) -> int:
-    return int(x.shape[1] * x.shape[3] * x.shape[4])
-
-
-def _frame_arrays(frame: Frame | None) -> dict[str, Array]:
-    if frame is None:
-        return {}
-    return {"shift": frame.shift, "offset": frame.offset, "gain": frame.gain}
 
 
 KERNEL = CudaNormalise

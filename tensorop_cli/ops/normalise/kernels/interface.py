@@ -132,3 +132,13 @@ class NormaliseKernel(Protocol):
         skip: SkipTiles = NO_SKIP,
     ) -> None:
         """Write dx. Without sums the tile holds whole units, and `affine` is written."""
+
+
+def unit_size(x: Array) -> int:
+    return int(x.shape[1] * x.shape[3] * x.shape[4])
+
+
+def frame_arrays(frame: Frame | None) -> dict[str, Array]:
+    if frame is None:
+        return {}
+    return {"shift": frame.shift, "offset": frame.offset, "gain": frame.gain}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.coverage import whole_blocks
+from tensorop_cli.check.diagnosis.coverage import TAIL_FIX, whole_blocks
 from tensorop_cli.check.diagnosis.faults import Guesses, RecoveredSum, Sums
 from tensorop_cli.check.diagnosis.half_sums import (
     HALF_ACCUMULATION,
@@ -79,7 +79,7 @@ def gradient_tail(sample: Sample) -> Guesses:
         cause = Cause(
             "tail-unwritten",
             f"the sums of {_name(_model(sample))} leave out each row's last {width - taken:,}",
-            "handle what is left after the last whole block",
+            TAIL_FIX,
         )
         yield cause, with_totals(sample, row_sum(_summands(sample)[:, :taken]))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES, whole_blocks
+from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES, TAIL_FIX, whole_blocks
 from tensorop_cli.check.diagnosis.faults import Guesses, Order, RecoveredSum, Sums
 from tensorop_cli.check.diagnosis.half_sums import (
     HALF_ACCUMULATION,
@@ -139,7 +139,7 @@ def tail_left_out(sample: Sample) -> Guesses:
         cause = Cause(
             "tail-unwritten",
             f"the sums leave out the last {width - taken:,} of each row's {width:,} values",
-            "handle what is left after the last whole block",
+            TAIL_FIX,
         )
         yield cause, with_totals(sample, row_sum(terms[:, :taken]))
 
