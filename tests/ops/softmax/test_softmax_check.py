@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import softmax_kernels as kernels
+import softmax_oracle
 from accuracy_values import DTYPES
 from op_support import command, save
 
@@ -204,6 +205,17 @@ def test_the_faults_of_normalize(cli, dtype):
     for divisor in (lambda norm: norm + 1e-5, lambda norm: np.sqrt(norm**2 + 1e-5)):
         cause = first_cause(cli, "normalize", small, kernels.normalize(small, divisor=divisor))
         assert (cause["id"], cause["estimate"]) == ("eps-value", 1e-5)
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "48KiB"])
+@pytest.mark.parametrize("p", [0.5, 1, 2, 3, math.inf])
+def test_normalize_where_the_norm_overflows_float64(cli, p, memory):
+    x = np.random.default_rng(0).uniform(-1, 1, (3, 300)) * [[1.7e308], [1], [1e301]]
+    right = softmax_oracle.expect("normalize", x, p=p).value.astype("f8")
+    assert verdict(cli, "normalize", x, right, p=p, memory=memory)["match"]
+    for factor in (0, 1 + 1e-9):
+        wrong = right * [[factor], [1], [1]]
+        assert not verdict(cli, "normalize", x, wrong, p=p, memory=memory)["match"]
 
 
 def test_a_row_of_minus_infinity_may_be_nan_or_zeros_and_nothing_else(cli):
