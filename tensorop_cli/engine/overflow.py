@@ -13,9 +13,13 @@ def overflow_warnings(
     count = _infinities(results, dtype)
     if not count or count <= sum(_infinities(*each) for each in sources):
         return ()
+    return (overflow_warning(dtype),)
+
+
+def overflow_warning(dtype: DType) -> str:
     advice = "" if dtype == FLOAT64 else "; a wider --out-dtype would hold it"
     limit = f"{dtype}, which ends at {dtype.bits.largest:.5g}"
-    return (f"a finite result overflowed {limit}, and became infinite{advice}",)
+    return f"a finite result overflowed {limit}, and became infinite{advice}"
 
 
 def may_overflow(source: DType, target: DType) -> bool:

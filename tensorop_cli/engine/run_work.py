@@ -11,6 +11,7 @@ from tensorop_cli.core.dtypes import FLOAT64, DType
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.core.text import format_bytes
 from tensorop_cli.core.views import reshaped
+from tensorop_cli.engine.overflow import overflow_warning
 from tensorop_cli.engine.passes import Passes
 from tensorop_cli.engine.plan import Limits, Plan, make_plan
 from tensorop_cli.engine.runtime import Runtime
@@ -68,6 +69,8 @@ def run_work(
             direct[name] = [_dense_in_shape(scratch, operand.shape)]
             staged += [(scratch, Destination.of(tensor)) for tensor in tensors]
     Passes(work, plan, operands, direct, sums, runtime).run()
+    if any(isinstance(each, WideSum) and each.overflowed for each in sums.values()):
+        runtime.warnings[overflow_warning(FLOAT64)] = None
     for tensor, destination in staged:
         copy(tensor, destination, runtime)
 

@@ -32,6 +32,8 @@ class WideSum:
     def __init__(self, scratch: Callable[[], Tensor]) -> None:
         self.total = scratch()
         self._running = scratch(), scratch(), scratch()
+        self.overflowed: set[Box] = set()
+        """Where the sum so far is finite, and too large for `total`."""
 
     def add(self, box: Box, share: HostArray | Scaled, first: bool) -> None:
         total, running = self.total.tile(box), [tensor.tile(box) for tensor in self._running]
@@ -45,7 +47,11 @@ class WideSum:
         high, low = two_sum(high, dropped + before._replace(values=low).at(common))
         for tensor, values in zip(running, (high, low, common.astype("float64")), strict=True):
             _write(tensor, values)
-        _write(total, np.ldexp(high, common))
+        rounded = np.ldexp(high, common)
+        _write(total, rounded)
+        self.overflowed.discard(box)
+        if (np.isinf(rounded) & np.isfinite(high)).any():
+            self.overflowed.add(box)
 
 
 def _write(tensor: Tensor, values: HostArray) -> None:

@@ -39,3 +39,17 @@ def test_an_rstd_that_is_truly_infinite(cli):
     np.save("x.npy", np.ones((2, 40), "f4"))
     assert cli("layernorm", "x.npy", "--eps", 0, "-o", "rstd=r.npy").stderr == ""
     assert np.isinf(np.load("r.npy")).all()
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "8KiB"])
+@pytest.mark.parametrize(
+    ("halves", "dbias", "warned"),
+    [((1e306, 1e306), np.inf, True), ((1e306, -1e306), 0, False), ((np.inf, 1), np.inf, False)],
+)
+def test_a_float64_sum_over_rows(cli, memory, halves, dbias, warned):
+    np.save("x.npy", np.tile([1.0, -1.0], (400, 2)))
+    np.save("dy.npy", np.repeat(halves, 800).reshape(400, 4))
+    np.save("w.npy", np.ones(4))
+    line = "layernorm-backward x.npy --dy dy.npy --weight w.npy -o dbias=dbias.npy --memory"
+    assert ("overflowed" in cli(*line.split(), memory).stderr) == warned
+    np.testing.assert_allclose(np.load("dbias.npy"), dbias, atol=1e293)
