@@ -23,6 +23,7 @@ class JunitCase(NamedTuple):
 
 def check_junit_path(path: str) -> None:
     """Refuses now what would fail after the work, or would replace a file of another kind."""
+    path = os.path.expanduser(path)
     folder = os.path.dirname(path) or "."
     if not path or os.path.isdir(path) or not os.access(folder, os.W_OK):
         raise InputError(f"--junit: cannot write {path!r}", "Name a file in a folder that exists.")
@@ -46,7 +47,7 @@ def write_junit(path: str, suite: str, cases: Iterable[JunitCase]) -> None:
     totals = {"tests": counts.total(), "failures": counts["failure"], "errors": counts["error"]}
     for name, count in (totals | {"skipped": counts["skipped"]}).items():
         element.set(name, str(count))
-    ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
+    ElementTree(root).write(os.path.expanduser(path), encoding="utf-8", xml_declaration=True)
 
 
 def _text(text: str) -> str:

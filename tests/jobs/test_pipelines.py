@@ -147,6 +147,15 @@ def test_junit_and_the_summary(cli):
     assert hidden and all(cause in "".join(caveats) for cause in hidden)
 
 
+@pytest.mark.parametrize("line", ["batch jobs.txt", "verify norm k.py:f --dtype f32 --width 8"])
+def test_junit_in_the_home_folder(cli, monkeypatch, tmp_path, line):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("jobs.txt").write_text("norm f32[2,3]")
+    Path("k.py").write_text("def f(x): return x")
+    cli(*line.split(), "--junit=~/out.xml")
+    assert ElementTree.parse("out.xml").find("testsuite/testcase") is not None
+
+
 def test_junit_holds_any_text_and_replaces_only_its_own_kind():
     write_junit("a.xml", "s", [JunitCase("a\0\udcff]]>", "failure", "\x1b", "é<")])
     case = ElementTree.parse("a.xml").find("testsuite/testcase")

@@ -34,7 +34,6 @@ def _run(given: Given, progress: Progress | None) -> Result[Any]:
     jobs, defaults = _shares(_JOBS.value(given["jobs"]), settings)
     defaults |= {"dry_run": given["dry_run"], "strict": given["strict"]}
     if given["junit"] is not None:
-        given["junit"] = os.path.expanduser(given["junit"])
         check_junit_path(given["junit"])
     with BatchFile(given["file"]) as file:
         name = "stdin" if file.is_pipe or given["file"] == "-" else os.path.basename(given["file"])
