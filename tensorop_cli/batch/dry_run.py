@@ -67,14 +67,13 @@ class DryRunPublisher(Publisher):
     ) -> None:
         unchecked = skip_reason(result) == "not_checked"
         layouts = result.found.steps[-1].outputs if isinstance(result.found, OpRun) else {}
-        force = isinstance(job.call.job, OpJob) and job.call.job.force
         made = [
             (target, place)
             for target, place in zip(job.call.targets, job.writes, strict=True)
             if unchecked or target.name in layouts
         ]
         for target, place in () if unchecked else made:
-            if error := self._clash(target, place, force):
+            if error := self._clash(target, place, job.call.force):
                 result = failed(job.call.command, error).result
         for target, place in () if result.status == "error" else made:
             layout, size, suffix = layouts.get(target.name), 0, None

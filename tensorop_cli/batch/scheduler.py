@@ -65,7 +65,9 @@ class Scheduler:
             self._publisher.leave_folders()
         job = self._job(line, call)
         # Names cannot tell which lines meet a write through a link, so it runs alone.
-        writes_alias = has_alias(job.writes)
+        # One that replaces nothing can meet a link only among the groups of its key.
+        replaces = call.force or self._resume
+        writes_alias = has_alias(at for at in job.writes if replaces or "/" in at.key)
         if writes_alias:
             self.finish()
         publisher = self._publisher

@@ -47,6 +47,10 @@ class ParsedLine(NamedTuple):
         return () if isinstance(self.job, TensorOpError) else self.job.reads
 
     @property
+    def force(self) -> bool:
+        return isinstance(self.job, OpJob) and self.job.force
+
+    @property
     def plot(self) -> str | None:
         """A picture, which the worker writes itself."""
         return self.job.plot if isinstance(self.job, CompareJob) else None

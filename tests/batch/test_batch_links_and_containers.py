@@ -68,6 +68,25 @@ def test_a_line_reads_through_a_link_what_an_earlier_one_wrote(cli):
         assert outcomes(batch(cli, lines)[1]) == ["error", "input_failed"]
 
 
+@pytest.mark.parametrize(
+    ("output", "read", "expected"),
+    [
+        ("o.h5:to_group/new", "o.h5:group/new", ["ok", "ok"]),
+        ("o.h5:to_tensor --force", "o.h5:to_tensor", ["ok", "ok"]),
+        ("o.h5:to_tensor", "o.h5:to_tensor", ["error", "input_failed"]),
+    ],
+)
+def test_a_line_that_writes_at_a_link(cli, output, read, expected):
+    np.save("x.npy", X)
+    with h5py.File("o.h5", "w") as file:
+        file["group/old"] = -X
+        file["to_group"], file["to_tensor"] = h5py.SoftLink("/group"), h5py.SoftLink("/group/old")
+    lines = [f"permute x.npy --dims 0,1 -o {output}", f"permute {read} --dims 0,1 -o y.npy"]
+    assert outcomes(batch(cli, lines)[1]) == expected
+    if "error" not in expected:
+        np.testing.assert_array_equal(np.load("y.npy"), X)
+
+
 @pytest.mark.parametrize("ref", ["o.h5:y", "o.npz:y", "o.npy"])
 def test_a_run_that_dies_before_its_rename_is_not_taken_for_another_program(cli, monkeypatch, ref):
     def die(self):

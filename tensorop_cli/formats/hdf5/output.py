@@ -189,18 +189,19 @@ class Hdf5Output(Output):
                         f"Name that file itself: {parent.file.filename}.",
                     )
             else:
-                if isinstance(_follow(parent, last), h5py.Group):
+                if not parent.id.links.exists(encode(last)):
+                    continue
+                if isinstance(stored := _follow(parent, last), h5py.Group):
                     raise InputError(
                         f"{target.ref} is a group, and only a tensor can be replaced",
                         f"To write into it, end it with a slash: {target.ref}/",
                     )
-                if is_needed_as_dimension(_follow(parent, last)):
+                if is_needed_as_dimension(stored):
                     raise InputError(
                         f"{target.ref} is a dimension scale: replacing it would damage the file",
                         "Write under another key.",
                     )
-                if parent.id.links.exists(encode(last)):
-                    self.refuse_replacing(target)
+                self.refuse_replacing(target)
 
     def _make_dataset(self, file: Any, layout: Layout, chunks: Shape | None) -> Any:
         """A dataset with no name yet."""
