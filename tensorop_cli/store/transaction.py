@@ -69,7 +69,8 @@ class Transaction(ExitStack):
         for target, layout in outputs:
             stream = is_stream(target.path)
             path = target.path if stream else os.path.realpath(target.path)
-            by_file.setdefault((path, stream), {})[target] = layout
+            dense = Layout.dense(layout.dtype, layout.shape)
+            by_file.setdefault((path, stream), {})[target] = dense
         self.callback(self._clean_up)
         self._files: list[Output] = []
         self._streams: list[StreamOutput] = []

@@ -106,7 +106,7 @@ class Trials:
         others = [usual._replace(shape=each.shape) for each in op.samples]
         others += [usual._replace(shape=_multiple_of(op.probe_shape, self._params))]
         first = next(filter(self._is_inferred, [usual, *others]), usual)
-        return self._resized(first, widths[0]) if widths else first
+        return self._spread(self._resized(first, widths[0])) if widths else first
 
     def _is_inferred(self, trial: Trial) -> bool:
         try:
@@ -169,11 +169,26 @@ class Trials:
                 is_writable = view.name != "expanded" or name not in self._job.op.outputs
                 if len(tensor.layout.shape) >= view.least_rank and is_writable:
                     detail = f"{view.name} {name}"
-                    yield first._replace(group="view", detail=detail, view=(name, view))
+                    if (taken := view.of(tensor.layout)).contiguous and not taken.offset:
+                        self.not_tried[f"{detail}, which in this shape is dense"] = None
+                    else:
+                        yield first._replace(group="view", detail=detail, view=(name, view))
 
     def _resized(self, trial: Trial, width: int, count: int = 7) -> Trial:
         designer = self._designer(trial)
         return trial._replace(shape=designer.op.probe_shapes(designer.resized(width, count))["x"])
+
+    def _spread(self, trial: Trial) -> Trial:
+        """The same width over all of a row's axes, since an axis of size 1 shows no stride."""
+        designer = self._designer(trial)
+        sizes, reduced = list(designer.rows.domain), designer.rows.reduced
+        longest = max(reduced, key=lambda axis: sizes[axis])
+        for axis in (axis for axis in reduced if sizes[axis] == 1):
+            factors = range(2, math.isqrt(sizes[longest]) + 1)
+            sizes[axis] = next((each for each in factors if sizes[longest] % each == 0), 1)
+            sizes[longest] //= sizes[axis]
+        rows = designer.rows._replace(domain=tuple(sizes))
+        return trial._replace(shape=designer.op.probe_shapes(rows)["x"])
 
     def _with_rank(self, trial: Trial, rank: int) -> Trial:
         """Leading axes come and go, or trailing ones if the op has channels."""

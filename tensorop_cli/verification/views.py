@@ -21,6 +21,9 @@ class View(NamedTuple):
     """That takes it from the base, if one does."""
     least_rank: int = 2
 
+    def of(self, dense: Layout) -> Layout:
+        return self.layout(dense._replace(strides=dense_strides(self.base(dense.shape)), offset=0))
+
 
 def _stepped(layout: Layout) -> Layout:
     return layout._replace(strides=(*layout.strides[:-1], 2))
@@ -52,9 +55,7 @@ VIEWS = (
 
 def as_view(tensor: Tensor, view: View) -> Tensor:
     """The gaps hold values like the tensor's own. An expanded view keeps the first slice alone."""
-    dtype, shape, *_ = tensor.layout
-    values, base = tensor.load(), view.base(shape)
-    layout = view.layout(Layout(dtype, shape, dense_strides(base)))
+    values, base, layout = tensor.load(), view.base(tensor.layout.shape), view.of(tensor.layout)
     gaps = np.random.default_rng(0).choice(values.ravel(), prod(base))
     storage = MemoryStorage(gaps)
     storage.resident(layout)[...] = values if layout.strides[0] else values[:1]

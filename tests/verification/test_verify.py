@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from tensorop_cli import InputError
-from tensorop_cli.testing import verify
+from tensorop_cli.testing import check, verify
 from tensorop_cli.verification import trials
+from tensorop_cli.verification.views import VIEWS
 
 
 def sound(x, weight, eps):
@@ -215,6 +216,52 @@ def test_the_saved_command_repeats_the_failure(command, cli):
     assert again.record["inputs"]["x"]["strides"] == finding["inputs"]["x"]["strides"]
     assert again.record["check"]["y"]["max_abs"] == finding["check"]["y"]["max_abs"]
     assert "--force" in command("my_kernels.py:dense", "-o", "failure.h5").stderr
+
+
+@pytest.mark.parametrize("file", ["f.h5", "f.npz", "f.safetensors"])
+@pytest.mark.parametrize("view", [view.name for view in VIEWS])
+def test_a_saved_view_holds_the_values_that_the_kernel_had(cli, brief, monkeypatch, view, file):
+    monkeypatch.setattr(trials, "VIEWS", [each for each in VIEWS if each.name == view])
+    seen = []
+
+    def kernel(x):
+        assert x.ndim == 4
+        wide = x.astype("f8")
+        centred = wide - wide.mean((2, 3), keepdims=True)
+        y = centred / np.sqrt((centred**2).mean((2, 3), keepdims=True) + 1e-5)
+        if not x.flags.c_contiguous:
+            seen.append(x.copy())
+            y = np.asfortranarray(2 * y + 1)
+        return y.astype(x.dtype)
+
+    report = verify("instancenorm", kernel, dtypes=["f32"], output=file)
+    words = shlex.split(report.record["saved"]["command"])[1:]
+    again = cli(*words, "--json").record["check"]["y"]
+    assert again["max_abs"] == report.record["findings"][0]["check"]["y"]["max_abs"]
+    cli("permute", words[1], "--dims", "0,1,2,3", "-o", "x.npy")
+    assert any(np.array_equal(np.load("x.npy"), each) for each in seen)
+
+
+def test_a_fixed_width_still_tries_channels_last(brief):
+    def kernel(x):
+        if x.ndim == 4 and x.transpose(0, 2, 3, 1).flags.c_contiguous:
+            x = np.lib.stride_tricks.as_strided(x, strides=np.empty(x.shape, x.dtype).strides)
+        rows = x.reshape(len(x), -1).astype("f8")
+        y = (rows - rows.mean(1, keepdims=True)) / np.sqrt(rows.var(1, keepdims=True) + 1e-5)
+        return y.reshape(x.shape).astype(x.dtype)
+
+    report = verify("groupnorm", kernel, dtypes=["f32"], widths=[64])
+    assert failed(report) == {"view channels-last x"}
+    prime = verify("groupnorm", kernel, dtypes=["f32"], widths=[67])
+    assert prime.match and "channels-last x, which in this shape is dense" in str(prime)
+
+
+def test_strides_within_the_storage_are_preferred():
+    x = np.random.default_rng(0).normal(size=(20, 2, 2)).astype("f4")
+    for each in x:
+        got = sound(each, 1, 1e-5)
+        (cause, *_) = check("rmsnorm", each.T, got=got).record["check"]["y"]["causes"]
+        assert (cause["id"], cause["strides"]) == ("wrong-stride", [2, 1])
 
 
 @pytest.mark.parametrize(

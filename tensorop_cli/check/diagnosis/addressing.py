@@ -52,7 +52,8 @@ def other_strides(sample: Sample, runtime: Runtime) -> Iterator[Change]:
                     "wrong-stride",
                     f"{name} was read {how}{text}",
                     fix,
-                    freedom,
+                    # What is read past the storage could be anything, and so always fits.
+                    Freedom.ANY_NUMBER if as_read.bounds[1] > own.whole.bounds[1] else freedom,
                     figures,
                     "addressing",
                 )
