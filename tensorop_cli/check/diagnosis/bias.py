@@ -25,9 +25,9 @@ _MARGIN = 0.1
 class BiasTest:
     def __init__(self, sample: Sample, op: OpCheck) -> None:
         self.sample, self._op, self._v = sample, op, sample.model.arithmetic.v
-        want, bound, _ = sample.right
-        usable = np.isfinite(want + bound + sample.got) & (bound > 0)
-        weights, self._want = _only(usable, 1 / bound), _only(usable, want)
+        want, sizes = sample.right.value, op.error_sizes(sample)
+        usable = np.isfinite(want + sizes + sample.got) & (sizes > 0)
+        weights, self._want = _only(usable, 1 / sizes), _only(usable, want)
         terms = op.row_terms(sample) if sample.model.reach == "element" else None
         parts = [want]
         if terms and terms.stage == "statistics" and np.all(terms.terms[0].right == 1):

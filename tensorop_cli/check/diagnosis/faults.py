@@ -137,6 +137,10 @@ class OpCheck:
         """Besides rounding or truncating the exact result once."""
         yield from ()
 
+    def error_sizes(self, sample: Sample) -> HostArray:
+        """The test for a bias divides each error by these."""
+        return sample.right.bound
+
     def shared_roundings(self, sample: Sample) -> float:
         """The bias, in roundings, that a sound order which is not listed may leave."""
         rows = len(np.unique(sample.right.value[:, :2], axis=0))

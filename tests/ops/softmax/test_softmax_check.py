@@ -218,6 +218,55 @@ def test_normalize_where_the_norm_overflows_float64(cli, p, memory):
         assert not verdict(cli, "normalize", x, wrong, p=p, memory=memory)["match"]
 
 
+@with_and_without_log
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize(
+    ("shape", "scale", "mean", "spread"),
+    [((1, 32000), 1 / 0.7, 0, 3), ((8, 1000), 7, 0, 4), ((2, 20), 1.1, -60, 1)],
+)
+def test_logits_rounded_after_scaling_are_sound(cli, op, dtype, shape, scale, mean, spread):
+    x, log = drawn(shape, dtype, mean, spread), op == "logsoftmax"
+    as_torch = (x.astype("f4") * np.float32(scale)).astype(x.dtype)
+    as_jax = x * x.dtype.type(scale)
+    found = verdict(cli, op, x, kernels.online(as_torch, log), scale=scale)
+    assert found["match"] and found["rounding"].startswith("the scaled logits rounded")
+    assert verdict(cli, op, x, kernels.rounding_each_step(as_jax, log), scale=scale)["match"]
+
+
+def test_a_bias_shows_beside_rounded_logits(cli):
+    x = drawn((256, 128), "bf16")
+    got = kernels.online((x.astype("f4") * 1.3).astype(x.dtype).astype("f4")) * 1.005
+    bias = verdict(cli, "softmax", x, got.astype(x.dtype), scale=1.3)["bias"]
+    assert bias == pytest.approx(0.005, rel=0.1)
+
+
+@with_and_without_log
+@pytest.mark.parametrize(
+    ("dtype", "fill", "scale"), [("f32", -1e9, 1), ("f32", -3e38, 0.3), ("bf16", -1e4, 0.088)]
+)
+def test_a_row_masked_with_a_finite_value_is_checked(cli, op, dtype, fill, scale):
+    x = drawn((4, 64), dtype)
+    x[0] = x[1, 32:] = fill
+    got = kernels.three_passes(x, op == "logsoftmax", scale)
+    assert verdict(cli, op, x, got, scale=scale)["match"]
+    for value in (0, 1, -3):
+        got[0] = value
+        assert not verdict(cli, op, x, got, scale=scale)["match"]
+
+
+def test_an_overflow_of_exp_is_put_down_to_float32_where_that_explains_it(cli):
+    x = np.full((1, 1), 122.5, DTYPES["bf16"])
+    cause = first_cause(cli, "softmax", x, np.full_like(x, np.nan))
+    assert "overflows in float32" in cause["evidence"]
+
+
+@each_op_and_each_dtype
+def test_softmax_and_logsoftmax_mistaken_for_each_other(cli, op, dtype):
+    x = drawn((9, 77), dtype)
+    cause = first_cause(cli, op, x, kernels.online(x, op == "softmax"))
+    assert cause["stage"] == "affine" and cause["evidence"].endswith(f"softmax, not {op}")
+
+
 def test_a_row_of_minus_infinity_may_be_nan_or_zeros_and_nothing_else(cli):
     x = drawn((4, 50), "f32")
     x[2] = -np.inf

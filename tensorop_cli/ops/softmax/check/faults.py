@@ -10,6 +10,7 @@ from tensorop_cli.check.diagnosis.faults import Fault, OpCheck, Order, Sums
 from tensorop_cli.check.diagnosis.half_sums import HALF_ACCUMULATION
 from tensorop_cli.check.probe_values import LONG_ROW, Aim, Elements, Values
 from tensorop_cli.check.regression import Terms
+from tensorop_cli.check.results import UNKNOWN
 from tensorop_cli.check.rows import Rows
 from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.subject import Subject
@@ -79,6 +80,7 @@ class SoftmaxCheck(OpCheck):
             ),
             Fault("half-overflow", "statistics", (totals.half_overflow,)),
             Fault("tail-unwritten", "statistics", (totals.tail_left_out,)),
+            Fault(UNKNOWN, "affine", (totals.other_form,)),
             _WRONG_AXIS,
         ]
 
@@ -90,6 +92,21 @@ class SoftmaxCheck(OpCheck):
 
     def orders(self, sample: Sample) -> Iterator[Order]:
         return totals.orders(sample)
+
+    def error_sizes(self, sample: Sample) -> HostArray:
+        """However its logits are rounded, a row sums to 1. These sizes test that sum."""
+        return np.sqrt(sample.right.value) if _tests_the_sum(sample) else sample.right.bound
+
+    def shared_roundings(self, sample: Sample) -> float:
+        """The scale may be rounded, and the rounding of a row's largest logit shifts that row."""
+        model, usual = totals.model_of(sample), super().shared_roundings(sample)
+        if not model.scale_rounds or _tests_the_sum(sample):
+            return usual
+        want, bound, _ = sample.right
+        shifts = sample.measures.maximum * (1 if model.log else want)
+        usable = np.isfinite(want + shifts)
+        shift, size = (np.linalg.norm((each / bound)[usable]) for each in (shifts, want))
+        return 1 + usual * (1 + float(shift / size))
 
 
 class GradientCheck(OpCheck):
@@ -128,6 +145,11 @@ class GradientCheck(OpCheck):
 
     def probe_shapes(self, rows: Rows) -> dict[str, Shape]:
         return {"x": rows.domain, "dy": rows.domain}
+
+
+def _tests_the_sum(sample: Sample) -> bool:
+    model = totals.model_of(sample)
+    return model.scale_rounds and not model.log and sample.has_whole_rows
 
 
 def _aim(form: Form, name: str, purpose: str, logits: Values, width: int | None = None) -> Aim:

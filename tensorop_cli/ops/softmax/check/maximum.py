@@ -48,6 +48,8 @@ def _raw_exponentials(sample: Sample, dtype: DType, of_sum: DType, saturates: bo
         f"the values fit exp of the raw logits, which {what} in {dtype}: the largest in "
         f"{sample.row_name(row)} is {m.maximum[row, 0]:.4g}",
         "subtract the row's maximum before exp",
+        # Where several ranges would fail alike, the kernel's own is the likeliest.
+        Freedom.NONE if dtype == model.arithmetic.accumulator else Freedom.ROUND_NUMBER,
     )
     kept = dtype.rounded(np.minimum(np.exp(logits), bits.largest if saturates else np.inf))
     for terms in (kept, np.where(kept < least_normal, 0, kept)):

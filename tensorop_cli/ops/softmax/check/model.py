@@ -38,6 +38,11 @@ class SoftmaxModel(Model):
     def needs_whole_rows(self) -> bool:
         return True
 
+    @property
+    def scale_rounds(self) -> bool:
+        """Whether the scale is not a power of two."""
+        return abs(math.frexp(self.scale)[0]) != 0.5
+
     def measure(self, width: int, operands: Collection[str]) -> Measuring[Exponentials]:
         (maximum,) = yield Gather(
             lambda tile: (self.logits(tile).max(axis=1, keepdims=True),), (np.maximum,)
@@ -50,7 +55,7 @@ class SoftmaxModel(Model):
                 RowSum(terms, self.arithmetic.accumulator),
                 row_sum(np.where(is_maximum, 0, terms)),
                 is_maximum.sum(axis=1, keepdims=True),
-                row_sum(_times(terms, self._exponent_error(tile, apart))),
+                row_sum(_times(terms, self._exponent_error(tile, apart, maximum))),
             )
 
         terms, others, maxima, errors = yield Gather(sums_of)
@@ -61,13 +66,14 @@ class SoftmaxModel(Model):
     def expect(self, arrays: Arrays, measures: Exponentials) -> Expected:
         a, apart = self.arithmetic, self.logits(arrays) - measures.maximum
         log_total = np.log(measures.total)
-        error = self._exponent_error(arrays, apart) + measures.error + 2 * a.u * np.abs(log_total)
+        own = self._exponent_error(arrays, apart, measures.maximum)
+        error = own + measures.error + 2 * a.u * np.abs(log_total)
         if self.log:
             value = apart - (log_total + np.nan_to_num(measures.dropped / measures.total))
             bound = error + a.half * np.abs(log_total) + a.v * np.abs(value) + a.tiny
             return Expected(value, np.where(np.isinf(value), a.tiny, bound))
         value = np.exp(apart) / measures.total
-        bound = _times(value, np.expm1(np.minimum(error + 2 * a.v, 50))) + a.tiny
+        bound = np.minimum(_times(value, np.expm1(np.minimum(error + 2 * a.v, 50))), 1) + a.tiny
         return Expected(value, np.where(measures.maximum == -np.inf, np.inf, bound))
 
     def logits(self, arrays: Arrays) -> HostArray:
@@ -79,12 +85,17 @@ class SoftmaxModel(Model):
     def ill_conditioned(self, measures: Exponentials) -> int:
         return int((measures.error > _USELESS_ERROR).sum())
 
-    def _exponent_error(self, arrays: Arrays, apart: HostArray) -> HostArray:
+    def _exponent_error(self, arrays: Arrays, apart: HostArray, maximum: HostArray) -> HostArray:
         """Of `s - maximum`, with that of exp itself as a change in its argument."""
-        a, size = self.arithmetic, np.abs(self.logits(arrays))
-        error: HostArray = a.u * (4 + 2 * size) + (3 * a.u + a.half) * np.abs(apart)
-        if abs(math.frexp(self.scale)[0]) != 0.5:
-            error = error + a.half * size
+        a = self.arithmetic
+        rounding = 2 * a.u + a.half * self.scale_rounds
+        # Logits that equal the maximum round alike and cancel, as in a fully masked row.
+        # So where their error is large, most of it is moved to the others.
+        of_maximum = rounding * np.abs(maximum)
+        kept = np.minimum(of_maximum, _USELESS_ERROR)
+        of_others = rounding * np.abs(self.logits(arrays)) + (of_maximum - kept)
+        of_logits = np.where(apart == 0, kept, of_others)
+        error: HostArray = 4 * a.u + of_logits + (3 * a.u + a.half) * np.abs(apart)
         return error + abs(self.scale) * arrays["slack"] if "slack" in arrays else error
 
 

@@ -1,6 +1,7 @@
 """The sum that a softmax kernel must have used in each row, and the causes that change only it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from tensorop_cli.check.diagnosis.half_sums import (
 from tensorop_cli.check.diagnosis.overflow import HALF_LARGEST
 from tensorop_cli.check.model import Expected
 from tensorop_cli.check.regression import Estimate, Term, Terms
-from tensorop_cli.check.results import Cause, Freedom
+from tensorop_cli.check.results import UNKNOWN, Cause, Freedom
 from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.sums import row_sum
 from tensorop_cli.ops.softmax.check.model import SoftmaxModel
@@ -87,9 +88,27 @@ def orders(sample: Sample) -> Iterator[Order]:
     if model.log:
         low, high = (rounded(apart - rounded(np.log(total) * each)) for each in ends[::-1])
         yield Order(f"the logarithm of the sum rounded to {dtype}", low, high)
+    else:
+        low, high = (rounded(rounded(np.exp(apart) * each) / total * each) for each in ends)
+        yield Order(f"each exponential rounded to {dtype}, and summed in float32", low, high)
+    if not (model.scale_rounds and sample.has_whole_rows):
         return
-    low, high = (rounded(rounded(np.exp(apart) * each) / total * each) for each in ends)
-    yield Order(f"each exponential rounded to {dtype}, and summed in float32", low, high)
+    # A scale and a temperature break ties differently.
+    scale = np.float64(model.scale)
+    for product in (sample.x * np.float32(scale), sample.x / np.float32(1 / scale)):
+        logits = rounded(product.astype(np.float32).astype(float))
+        logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        ends = logs - np.minimum(slack, 1), logs + np.minimum(slack, 1)
+        low, high = (rounded(each if model.log else np.exp(each)) for each in ends)
+        yield Order(f"the scaled logits rounded to {dtype}, and the rest in float32", low, high)
+
+
+def other_form(sample: Sample) -> Guesses:
+    model = model_of(sample)
+    own, other = ("logsoftmax", "softmax") if model.log else ("softmax", "logsoftmax")
+    fix = f"{'take' if model.log else 'leave out'} the logarithm, or run {other} if that is meant"
+    cause = Cause(UNKNOWN, f"the values are those of {other}, not {own}", fix)
+    yield cause, sample.expect(replace(model, log=not model.log))
 
 
 def usual_padding(sample: Sample) -> Guesses:
