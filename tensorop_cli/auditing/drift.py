@@ -44,6 +44,8 @@ class Drift(NamedTuple):
     """With a row counted as no smaller than a typical one."""
     row_share: float = 0.0
     """Integers have this in place of those two: the share of their values that one row holds."""
+    only_in_reference: int = 0
+    """Of the values that are `not_finite`, those where the port's is finite."""
 
     @property
     def rounding(self) -> float:
@@ -86,7 +88,7 @@ def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Dri
         row_share = want.layout.shape[-1] / want.layout.size
         return Drift(share, share, 1.0, 0.0, 0, None, row_share=row_share)
     # By the binade of each row's squared norm: rows, elements, and sums of products.
-    sums, not_finite = np.zeros((5, _BINADES)), 0
+    sums, not_finite, only_in_reference = np.zeros((5, _BINADES)), 0, 0
     largest_errors, rows_within = np.zeros(_BINADES), np.zeros(len(_LEVELS) + 1)
     for box in _tiles(want.layout.shape):
         values, wanted = _rows(got, box), _rows(want, box)
@@ -96,10 +98,12 @@ def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Dri
                 continue
             values, wanted = values[counts], wanted[counts]
         if not (np.abs(values).max() < 6e4 and np.abs(wanted).max() < 6e4):
-            is_masked = _masked(values, got) & _masked(wanted, want)
+            masks = _masked(values, got), _masked(wanted, want)
+            is_masked = masks[0] & (masks[1] | _may_mask(wanted)) | masks[1] & _may_mask(values)
             lost = ~(np.isfinite(values) & np.isfinite(wanted))
             agree = is_masked | (values == wanted) | (np.isnan(values) & np.isnan(wanted))
             not_finite += int((lost & ~agree).sum())
+            only_in_reference += int((lost & ~agree & np.isfinite(values)).sum())
             values, wanted = (np.where(lost | is_masked, 0, each) for each in (values, wanted))
         errors = values - wanted
         norms = np.vecdot(wanted, wanted)
@@ -127,6 +131,7 @@ def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Dri
         coarser(*(held_dtype(each) if error else each.layout.dtype for each in (got, want))),
         float(_LEVELS[most]) if most < len(_LEVELS) and not not_finite else math.inf,
         math.sqrt(worst),
+        only_in_reference=only_in_reference,
     )
 
 
@@ -167,6 +172,11 @@ def _rows(tensor: Tensor, box: Box) -> HostArray:
 def _masked(values: HostArray, tensor: Tensor) -> HostArray:
     """Masks use -inf, -1e9 or the dtype's lowest value for the same thing."""
     return values <= -min(0.99 * tensor.layout.dtype.bits.largest, 1e8)
+
+
+def _may_mask(values: HostArray) -> HostArray:
+    """Such as -1e4, which is a mask only where the other run has one. These all fit float16."""
+    return (values <= -1e3) & (values >= -6e4)
 
 
 def _kind(dtype: DType) -> str:

@@ -259,9 +259,11 @@ def _from_positions(port: LayerCall, reference: LayerCall) -> float:
 
 def _causes(what: str, drift: Drift, scope: _Known, allowed: float) -> list[Cause]:
     if drift.not_finite:
-        evidence = (
-            f"{what} and the reference's disagree on {plural(drift.not_finite, 'NaN or inf')}"
-        )
+        count = plural(drift.not_finite, "NaN or inf")
+        if drift.only_in_reference == drift.not_finite:
+            evidence = f"{what} is finite where the reference's has {count}"
+            return [Cause("not-finite", evidence, "look for a mask that the port leaves out")]
+        evidence = f"{what} and the reference's disagree on {count}"
         return [Cause("not-finite", evidence, f"look for an overflow of {drift.dtype}, or 0 / 0")]
     evidence = f"{what} {_distance(drift)}"
     if drift.dtype:

@@ -56,3 +56,34 @@ def test_an_encoder_that_packs_its_batch_is_recorded(tmp_path, nests, eps, fault
     layers = audit(tmp_path / "port.h5", tmp_path / "reference.h5").record["layers"]
     assert [each["layer"] for each in layers if each["verdict"] in ("fault", "unpaired")] == faults
     assert sum(each["op"] == "layernorm" for each in layers) == 4
+
+
+class Masking(nn.Module):
+    def __init__(self, fill):
+        super().__init__()
+        self.fill, self.softmax = fill, nn.Softmax(-1)
+
+    def forward(self, x):
+        return self.softmax(x + torch.full_like(x, self.fill).triu(1))
+
+
+def audit_of_fills(tmp_path, port, reference):
+    x, paths = torch.randn(9, 9), (tmp_path / "port.h5", tmp_path / "reference.h5")
+    for path, fill in zip(paths, (port, reference), strict=True):
+        with capture(model := Masking(fill), path):
+            model(x)
+    return audit(*paths)
+
+
+@pytest.mark.parametrize(
+    ("port", "reference"), [(-1e4, -torch.inf), (-1e9, -1e4), (-5e4, torch.finfo().min)]
+)
+def test_masks_may_use_different_values(tmp_path, port, reference):
+    assert audit_of_fills(tmp_path, port, reference).match
+
+
+@pytest.mark.parametrize(
+    ("port", "reference", "fix"), [(0, -torch.inf, "a mask"), (-torch.inf, -7e4, "an overflow")]
+)
+def test_an_infinity_on_one_side(tmp_path, port, reference, fix):
+    assert f"look for {fix}" in str(audit_of_fills(tmp_path, port, reference))
