@@ -26,6 +26,7 @@ ONNX_NODES = {
     "GroupNormalization": ("groupnorm", "weight", "bias"),
     "Softmax": ("softmax",),
     "LogSoftmax": ("logsoftmax",),
+    "LpNormalization": ("normalize",),
 }
 
 
@@ -102,6 +103,9 @@ def recognise_node(
         axis, rank = attributes.get("axis", -1 if opset >= 13 else 1), inputs[0].ndim
         # Before opset 13 the axes from `axis` on were taken together.
         return Recognised(op, {"dim": axis}) if opset >= 13 or axis % rank == rank - 1 else None
+    if op == "normalize":
+        keywords = {"dim": attributes.get("axis", -1), "p": attributes.get("p", 2), "like": "onnx"}
+        return Recognised(op, keywords)
     found = {
         **dict(zip(sides, inputs[1:], strict=False)),
         "eps": attributes.get("epsilon", 1e-5),

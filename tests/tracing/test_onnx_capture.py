@@ -64,6 +64,17 @@ def test_a_float16_node_is_replayed_on_what_it_read(cli):
     assert audit("t.h5").match
 
 
+def test_an_lp_normalization_is_replayed(cli):
+    nodes = [helper.make_node("LpNormalization", ["x"], ["y"], axis=0, p=1)]
+    x, y = ([helper.make_tensor_value_info(n, TensorProto.FLOAT, X.shape)] for n in "xy")
+    graph, opsets = helper.make_graph(nodes, "lp", x, y), [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), "m.onnx")
+    np.save("x.npy", X)
+    assert cli("capture", "m.onnx", "--input", "x=x.npy", "-o", "t.h5").code == 0
+    report = audit("t.h5")
+    assert report.match and "1 replayed" in str(report)
+
+
 def test_two_graphs_pair_by_node(cli):
     reference = captured(cli, "reference")
     first = audit(captured(cli, "port", turned_at=8), reference).record["first_fault"]
