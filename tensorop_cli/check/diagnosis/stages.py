@@ -185,7 +185,10 @@ def _unnamed(sample: Sample, terms: Terms, freedom: Freedom) -> Fit | None:
 
 def _of_row_values(sample: Sample) -> Fit | None:
     """An output with one value a row is itself the number that would be recovered."""
-    if not (misfit := sample.misfit(sample.right._replace(value=sample.got))):
+    # No formula fits the dump's last rounding, so this guess must not either.
+    rounding = np.fmin(sample.model.arithmetic.half * np.abs(sample.got), sample.right.bound) / 3
+    value = sample.got + np.nan_to_num(rounding, posinf=0)
+    if not (misfit := sample.misfit(sample.right._replace(value=value))):
         return None
     want, noun = sample.right.value, sample.origin.row_noun
     how = _how_wrong("value", sample.got - want, want, sample.bad)

@@ -204,3 +204,23 @@ def test_a_wrong_update_has_its_cause(cli, like, momentum, said):
     got = {"running_var": variance}
     cause = first_cause(checked(cli, "batchnorm", x, got, **sides, training=True, like=like))
     assert said in f"{cause['id']}: {cause['evidence']}"
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_biased_running_variance_is_named_in_half_precision(cli, dtype):
+    x, sides = batch(dtype, (7, 300))
+    old = sides["running_var"]
+    got = {"running_var": (0.9 * old.float() + 0.1 * x.float().var(0, correction=0)).to(old.dtype)}
+    cause = first_cause(checked(cli, "batchnorm", x, got, **sides, training=True))
+    assert (cause["id"], cause["count"]) == ("wrong-count", 7)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_the_gradient_of_training_in_inference(cli, dtype):
+    (x, sides), dy = batch(dtype, (13, 77)), drawn(dtype, 13, 77).flip(0)
+    del sides["bias"]
+    rstd = (sides["running_var"].double() + 1e-5).rsqrt()
+    h, g = (x.double() - sides["running_mean"]) * rstd, dy.double() * sides["weight"]
+    dx = (rstd * (g - g.mean(0) - h * (g * h).mean(0))).to(x.dtype)
+    cause = first_cause(checked(cli, "batchnorm-backward", x, {"dx": dx}, **sides, dy=dy))
+    assert (cause["id"], cause["stage"]) == ("gradient-term", "gradient")

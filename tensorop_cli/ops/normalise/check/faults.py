@@ -101,6 +101,10 @@ class NormaliseCheck(OpCheck):
                 model.reach == "channel",
                 Fault("gradient-term", "gradient", (), (gradients.other_summands,)),
             ),
+            (
+                model.frozen and model.output == "dx",
+                Fault("gradient-term", "gradient", (gradients.terms_of_training,)),
+            ),
             (has_eps, Fault("wrong-axis", "statistics", alternatives=self._other_rows)),
             (
                 "running_mean" in given,

@@ -62,6 +62,23 @@ def other_factors_in_dx(sample: Sample) -> Guesses:
         yield guess("mean(g), mean(g * h)", "the two sums are swapped", first=g * h, inner=1.0)
 
 
+def terms_of_training(sample: Sample) -> Guesses:
+    """In inference the statistics are constants, so dx has one term."""
+    if not sample.has_whole_rows:
+        return
+    m, (right, bound, _) = sample.measures, sample.right
+    h = m.normalised(sample.x)
+    first, second = row_sum(right) / m.width, h * row_sum(right * h) / m.width
+    cause = Cause(
+        "gradient-term",
+        "dx has the terms mean(g) and h * mean(g * h), which belong to training",
+        "in inference, use dx = dy * weight * rstd",
+        figures={"term": "mean(g), mean(g * h)"},
+    )
+    size = np.abs(right) + np.abs(first) + np.abs(second) + row_sum(np.abs(right)) / m.width
+    yield cause, Expected(right - first - second, bound + 4 * sample.model.arithmetic.v * size)
+
+
 def other_summands(sample: Sample) -> Guesses:
     arrays, model, h = sample.arrays, model_of(sample), sample.measures.normalised(sample.x)
     dy, weight, rstd = arrays["dy"], arrays["weight"], sample.measures.rstd
