@@ -120,7 +120,12 @@ def integers(given: Any) -> tuple[int, ...]:
 
 def float_dtype(given: Any) -> DType:
     """From a name, a NumPy dtype or a scalar type."""
-    dtype = parse_dtype(getattr(given, "__name__", None) or str(given))
+    name, hint = getattr(given, "__name__", None) or str(given), "Use f16, bf16, f32 or f64."
+    try:
+        dtype = parse_dtype(name)
+    except InputError as error:
+        raise InputError(error.message, hint) from None
     if dtype not in FLOATS:
-        raise InputError(f"{dtype} is not a float dtype", "Use f16, bf16, f32 or f64.")
+        problem = "is read, but not computed in" if dtype.is_float else "is not a float dtype"
+        raise InputError(f"{dtype} {problem}", hint)
     return dtype

@@ -284,7 +284,7 @@ def _describe_view(
             return Entry(key, None, f"an array of {name[:40]}, which tensorop cannot read"), None
         dtype = DTYPES[name]
     if flags and flags[0] and any(is_set for _, is_set in flags[0].pairs):
-        problem = "a view with a sign still to apply: save its resolve_conj().resolve_neg()"
+        problem = "a view that needs resolve_conj().resolve_neg() before it is saved"
         return Entry(key, None, problem), None
     # Before 0.4, a storage could itself be part of another.
     skipped = part[0][1] if part and part[0] else 0
