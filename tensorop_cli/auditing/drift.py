@@ -98,12 +98,12 @@ def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Dri
                 continue
             values, wanted = values[counts], wanted[counts]
         if not (np.abs(values).max() < 6e4 and np.abs(wanted).max() < 6e4):
-            masks = _masked(values, got), _masked(wanted, want)
-            is_masked = masks[0] & (masks[1] | _may_mask(wanted)) | masks[1] & _may_mask(values)
+            is_masked = _masked_in_both(values, got, wanted, want)
             lost = ~(np.isfinite(values) & np.isfinite(wanted))
             agree = is_masked | (values == wanted) | (np.isnan(values) & np.isnan(wanted))
-            not_finite += int((lost & ~agree).sum())
-            only_in_reference += int((lost & ~agree & np.isfinite(values)).sum())
+            disputed = lost & ~agree
+            not_finite += int(disputed.sum())
+            only_in_reference += int((disputed & np.isfinite(values)).sum())
             values, wanted = (np.where(lost | is_masked, 0, each) for each in (values, wanted))
         errors = values - wanted
         norms = np.vecdot(wanted, wanted)
@@ -167,6 +167,12 @@ def _rows(tensor: Tensor, box: Box) -> HostArray:
         values.view(np.float64) if values.dtype.kind == "c" else values.astype(float, copy=False)
     )
     return values.reshape(-1, values.shape[-1])
+
+
+def _masked_in_both(values: HostArray, got: Tensor, wanted: HostArray, want: Tensor) -> HostArray:
+    """Where one run has a mask for certain, and the other has one or may have."""
+    in_got, in_want = _masked(values, got), _masked(wanted, want)
+    return (in_got & in_want) | (in_got & _may_mask(wanted)) | (in_want & _may_mask(values))
 
 
 def _masked(values: HostArray, tensor: Tensor) -> HostArray:
