@@ -1,11 +1,13 @@
 """What a user sees of tensorop, as plain data, without what differs between runs or machines."""
 
 import contextlib
+import importlib
 import inspect
 import io
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import sqlite3
@@ -21,12 +23,8 @@ import safetensors.numpy
 import zarr
 
 HERE = Path(__file__).parent
-STORED = HERE / "stored"
-RECORDED = HERE / "recorded.jsonl"
-JOURNAL = HERE / "journal.sql"
-OPS = ["layernorm", "rmsnorm", "groupnorm"]
-OPS += [f"{op}-backward" for op in OPS] + ["norm", "broadcast", "reshape", "permute"]
-COMMANDS = [*OPS, "chain", "inspect", "compare", "probe", "batch", "backends"]
+RELEASES = [HERE / "8524380", HERE / "207ad46"]
+"""Oldest first. Each has the cases of what that commit added, and the files that it wrote."""
 LAYOUT_FIELDS = ("ref", "dtype", "shape", "strides", "offset", "contiguous", "bytes", "view")
 TEXT_MASKS = {
     r" +<?[\d.,]+ (ms|s)\b": " TIME",
@@ -36,12 +34,13 @@ TEXT_MASKS = {
 }
 
 
-def cases():
+def lines_of(path):
+    return [line for line in path.read_text().splitlines() if line.strip() and line[0] != "#"]
+
+
+def cases(release):
     """The name of everything that is recorded."""
-    lines = (HERE / "commands.txt").read_text().splitlines()
-    commands = [case for line in lines if line and line[0] != "#" for case in _choices(line)]
-    helps = [f"{name} --help".strip() for name in ["", *COMMANDS]]
-    return [*commands, *helps, "import *", *(f"{op.replace('-', '_')}()" for op in OPS)]
+    return [case for line in lines_of(release / "commands.txt") for case in _choices(line)]
 
 
 def _choices(line):
@@ -52,12 +51,14 @@ def _choices(line):
     return [case for choice in found[1].split("|") for case in _choices(before + choice + after)]
 
 
-def observe(case):
+def observe(release, case):
     if case == "import *":
         return _public_names()
     if case.endswith("()"):
         return _function(case.removesuffix("()"))
-    with fresh_folder():
+    with fresh_folder(release):
+        if case.startswith("testing."):
+            return _testing(case.removeprefix("testing."))
         before = _stamps()
         for command in case.split(" ; "):
             seen = run(command)
@@ -70,9 +71,11 @@ def observe(case):
 
 
 @contextlib.contextmanager
-def fresh_folder():
+def fresh_folder(release):
+    """With the stored files of that release, over those of the earlier ones."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        shutil.copytree(STORED, folder, dirs_exist_ok=True)
+        for each in RELEASES[: RELEASES.index(release) + 1]:
+            shutil.copytree(each / "stored", folder, dirs_exist_ok=True)
         yield
 
 
@@ -120,7 +123,7 @@ def _fields(fields):
             fields[name] = [each for each in value if each["default"] or each["kernel"] == "array"]
         elif name == "test" and value:
             fields[name] = sorted(value)
-        elif name == "gpus":
+        elif name in ("gpus", "seconds"):
             fields[name] = type(value).__name__
         elif name == "counts":
             fields[name] = str(value).replace(" ", "")
@@ -138,7 +141,7 @@ def _stamps():
     return {
         path.name: [each.stat().st_mtime_ns for each in (path, *path.rglob("*"))]
         for path in sorted(Path().iterdir())
-        if path.name[0] != "."
+        if path.name[0] not in "._"
     }
 
 
@@ -214,9 +217,8 @@ def _function(name):
     import tensorop_cli
 
     function = getattr(tensorop_cli, name)
-    parameters = inspect.signature(function).parameters
-    seen = {"parameters": {n: f"{p.kind.name} {p.default!r}" for n, p in parameters.items()}}
-    with np.load(STORED / "in.npz") as file:
+    seen = {"parameters": (parameters := _parameters(function))}
+    with np.load(RELEASES[0] / "stored/in.npz") as file:
         inputs = dict(file)
     needed = {"broadcast": {"to": (3, 2, 4, 6)}, "reshape": {"to": (-1, 6)}}
     needed = (needed | {"permute": {"dims": (2, 0, 1)}}).get(name, {})
@@ -229,13 +231,38 @@ def _function(name):
         "bad": (inputs["f32"], {"like": "none"}),
     }
     if "weight" in parameters:
-        calls["weight"] = (inputs["f64"], {"weight": inputs["c" if "group" in name else "w"]})
+        weight = inputs["w" if name.startswith(("layer", "rms")) else "c"]
+        calls["weight"] = (inputs["f64"], {"weight": weight})
     for call, (x, keywords) in calls.items():
         try:
             seen[call] = _returned(function(x, **needed, **keywords), x)
         except tensorop_cli.TensorOpError as error:
             seen[call] = [type(error).__name__, error.message, error.hint]
     return seen
+
+
+def _parameters(function):
+    parameters = inspect.signature(function).parameters
+    return {name: f"{each.kind.name} {each.default!r}" for name, each in parameters.items()}
+
+
+def _testing(expression):
+    """The signature of a name in tensorop_cli.testing, or the report that a call gives."""
+    names = runpy.run_path("kernels.py") | vars(importlib.import_module("tensorop_cli.testing"))
+    with np.load("dumps.npz") as file:
+        try:
+            found = eval(expression, names | {"dumps": dict(file)})
+        except AssertionError as error:
+            return {"raises": "AssertionError", "match": error.report.match}
+    if inspect.isfunction(found):
+        return {"parameters": _parameters(found)}
+    if found is None:
+        return None
+    return {
+        "match": [found.match, bool(found)],
+        "cause": [[each.id, each.stage] for each in found.causes[:1]],
+        "record": json.loads(json.dumps(found.record), object_hook=_fields),
+    }
 
 
 def _returned(result, x):

@@ -1,4 +1,4 @@
-"""What the release did, later versions still do. record.py took the expectations from the release.
+"""What each release did, later versions still do. record.py took the expectations from them.
 
 | Level | Compares |
 |---|---|
@@ -6,7 +6,8 @@
 | By default | Exit codes, JSON fields, messages, flags, signatures and files; more may be added |
 | TENSOROP_EXACT_RECORD=1 | Also reports, help, evidence and plans; nothing may be added |
 
-The exact level is for a refactoring, on a machine like the one that made the record.
+The exact level is for a refactoring, on a machine like the one that made the last record.
+List a change that is meant in changes.txt.
 """
 
 import difflib
@@ -19,12 +20,18 @@ import observe
 import pytest
 
 EXACT = os.environ.get("TENSOROP_EXACT_RECORD") == "1"
-RECORDED = dict(json.loads(line) for line in observe.RECORDED.read_text().splitlines())
+RECORDED = {
+    (release, case): seen
+    for release in observe.RELEASES
+    for case, seen in map(json.loads, observe.lines_of(release / "recorded.jsonl"))
+}
+CHANGES = [line.split(" | ") for line in observe.lines_of(observe.HERE / "changes.txt")]
 
-MAY_GROW = {"not_shown", "flags", "timing", "test", "bases"}
+MAY_GROW = {"not_shown", "flags", "timing", "test", "bases", "not_tried"}
 """Lists in which each recorded item must still be present, anywhere."""
 
-_NAME = "|".join([*observe.COMMANDS, "NPY", r"b?f(?:loat)?\d+\w*", r"u?i(?:nt)?\d+", r"\.\w+"])
+_COMMANDS = dict.fromkeys(case.split()[0] for _, case in RECORDED if case.endswith(" --help"))
+_NAME = "|".join([*_COMMANDS, "NPY", r"b?f(?:loat)?\d+\w*", r"u?i(?:nt)?\d+", r"\.\w+"])
 _LIST_OF_NAMES = re.compile(rf"(?<!\w)(?:{_NAME})(?![\w-])(?:, [\w.-]+)+(?:,? (?:or|and) [\w.-]+)?")
 _SUGGESTED_FLAGS = re.compile(r" \(Possible options: [^)]*\)")
 
@@ -41,8 +48,10 @@ def promised(value, name=None):
         return [
             promised(each).removeprefix("--") if isinstance(each, str) else each for each in value
         ]
-    if name == "probes":
-        return {probe["name"]: promised(probe) for probe in value}
+    if name in ("probes", "tried"):
+        return {each["name"]: promised(each) for each in value}
+    if name == "findings":
+        return [promised(each | {"check": dict.fromkeys(each["check"])}) for each in value[:1]]
     if isinstance(value, dict):
         return {key: promised(each, key) for key, each in value.items()}
     if isinstance(value, list):
@@ -83,22 +92,53 @@ def _same(old, new):
     return type(old) is type(new) and old == new
 
 
-@pytest.mark.parametrize("case", RECORDED)
-def test_as_released(case):
-    old, new = RECORDED[case], json.loads(json.dumps(observe.observe(case)))
-    if not EXACT:
+def fits(pattern, text):
+    return re.fullmatch(".*".join(map(re.escape, pattern.strip().split("*"))), text, re.DOTALL)
+
+
+def unlisted(case, found, changes):
+    meant = [f"{path.strip()}*" for cases, path, _ in changes if fits(cases, case)]
+    return [line for line in found if not any(fits(path, line) for path in meant)]
+
+
+@pytest.mark.parametrize(
+    ("release", "case"), RECORDED, ids=lambda each: getattr(each, "name", each)
+)
+@pytest.mark.filterwarnings("ignore:a finite result overflowed")
+def test_as_released(release, case):
+    old, new = RECORDED[release, case], json.loads(json.dumps(observe.observe(release, case)))
+    exact = EXACT and release == observe.RELEASES[-1]
+    if not exact:
         old, new = promised(old), promised(new)
-    if found := list(differences(old, new, EXACT)):
-        pytest.fail("\n  ".join([f"tensorop {case}", *found[:12]]), pytrace=False)
+    if found := unlisted(case, differences(old, new, exact), CHANGES):
+        advice = "If that is meant, list it in tests/release/changes.txt."
+        pytest.fail("\n  ".join([f"tensorop {case}", *found[:12], advice]), pytrace=False)
 
 
 def test_every_case_is_recorded():
-    assert observe.cases() == list(RECORDED)
+    listed = [(release, case) for release in observe.RELEASES for case in observe.cases(release)]
+    assert listed == list(RECORDED)
 
 
-def test_a_batch_resumes_from_the_journal_of_the_release():
-    with observe.fresh_folder():
-        observe.write_journal(".tensorop-done.txt.journal", observe.JOURNAL.read_text())
+def test_each_listed_change_names_a_case_and_gives_a_reason():
+    for cases, path, reason in CHANGES:
+        assert any(fits(cases, case) for _, case in RECORDED), cases
+        assert path.strip() and reason.strip(), cases
+
+
+def test_a_listed_change_excuses_no_other():
+    found, changes = (
+        [".exit: was 0, is 1", ".a[0].b: missing"],
+        [("norm * --json", "*[0].b", "Why")],
+    )
+    assert unlisted("norm x.npy --json", found, changes) == found[:1]
+    assert unlisted("norm x.npy", found, changes) == found
+
+
+@pytest.mark.parametrize("release", observe.RELEASES, ids=lambda each: each.name)
+def test_a_batch_resumes_from_the_journal_of_a_release(release):
+    with observe.fresh_folder(release):
+        observe.write_journal(".tensorop-done.txt.journal", (release / "journal.sql").read_text())
         seen = observe.run("batch done.txt --jobs 1 --resume --json")
     reasons = [record.get("skip", {}).get("reason") for record in seen["records on stdout"]]
     assert (seen["exit"], reasons) == (0, ["done", "done"])
