@@ -11,6 +11,7 @@ from tensorop_cli.check.compare import Comparison
 from tensorop_cli.check.places import Cells
 from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.text import format_list, format_shape
+from tensorop_cli.store.whole_file import write_whole_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,6 +37,8 @@ def check_plot(path: str, force: bool) -> None:
         raise InputError(f"--plot: {path!r} names no picture format", f"End it in {endings}.")
     if not os.path.isdir(folder := os.path.dirname(path) or "."):
         raise InputError(f"cannot write {path}: there is no folder {folder}", "Make it first.")
+    if os.path.isdir(path):
+        raise InputError(f"cannot write {path}: it is a folder", "Name a file.")
     if os.path.lexists(path) and not force:
         raise InputError(f"{path} already exists", "Pass --force to replace it.")
     if find_spec("matplotlib") is None:
@@ -57,8 +60,7 @@ def plot(path: str, panels: list[Panel]) -> None:
 def save_figure(figure: "Figure", path: str) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format=_format_of(path))
-    with open(path, "wb") as file:
-        file.write(picture.getvalue())
+    write_whole_file(path, picture.getvalue())
 
 
 def _draw(axes: "Axes", panel: Panel) -> None:

@@ -23,18 +23,22 @@ class JunitCase(NamedTuple):
 
 def check_junit_path(path: str) -> None:
     """Refuses now what would fail after the work, or would replace a file of another kind."""
+    from tensorop_cli.store.whole_file import is_stream
+
     path = os.path.expanduser(path)
-    folder = os.path.dirname(path) or "."
-    if not path or os.path.isdir(path) or not os.access(folder, os.W_OK):
+    place = path if is_stream(path) else os.path.dirname(os.path.realpath(path))
+    if not path or os.path.isdir(path) or not os.access(place, os.W_OK):
         raise InputError(f"--junit: cannot write {path!r}", "Name a file in a folder that exists.")
-    if os.path.isfile(path) and os.path.getsize(path):
+    if not is_stream(path) and os.path.exists(path) and os.path.getsize(path):
         with open(path, "rb") as file:
             if b"<testsuite" not in file.read(1024):
                 raise InputError(f"--junit: {path} exists, and is not JUnit XML", "Name another.")
 
 
 def write_junit(path: str, suite: str, cases: Iterable[JunitCase]) -> None:
-    from xml.etree.ElementTree import Element, ElementTree, SubElement
+    from xml.etree.ElementTree import Element, SubElement, tostring
+
+    from tensorop_cli.store.whole_file import write_whole_file
 
     root, counts = Element("testsuites"), Counter[str]()
     element = SubElement(root, "testsuite", name=_text(suite))
@@ -47,7 +51,7 @@ def write_junit(path: str, suite: str, cases: Iterable[JunitCase]) -> None:
     totals = {"tests": counts.total(), "failures": counts["failure"], "errors": counts["error"]}
     for name, count in (totals | {"skipped": counts["skipped"]}).items():
         element.set(name, str(count))
-    ElementTree(root).write(os.path.expanduser(path), encoding="utf-8", xml_declaration=True)
+    write_whole_file(os.path.expanduser(path), tostring(root, "utf-8", xml_declaration=True))
 
 
 def _text(text: str) -> str:
