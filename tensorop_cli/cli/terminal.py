@@ -2,8 +2,9 @@
 
 import os
 import re
+import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, TextIO
@@ -20,6 +21,7 @@ Report = Iterable["RenderableType"]
 _UNPRINTABLE = re.compile(
     "[\0-\x1f\x7f-\x9f\ud800-\udfff\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]"
 )
+_NO_ARGUMENT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 _WIDTH_OFF_A_TERMINAL = 10_000
 _SECONDS_BEFORE_A_BAR = 0.4
 
@@ -27,6 +29,25 @@ _SECONDS_BEFORE_A_BAR = 0.4
 def printable(text: str) -> str:
     """A name from a user or a file, with whatever would steer the terminal spelt out."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_command(words: Sequence[str]) -> str:
+    """A command that holds nothing unprintable, and gives a shell these very words."""
+    if any(map(_NO_ARGUMENT.search, words)):
+        return "no command can name it, since its name holds a NUL or is not Unicode"
+    return " ".join(map(_shell_word, words))
+
+
+def _shell_word(word: str) -> str:
+    if not _UNPRINTABLE.search(word):
+        return shlex.quote(word)
+    # Every shell has printf, and only some have $'...'. But $(...) drops line breaks at its end.
+    body = word.rstrip("\n")
+    octal = _UNPRINTABLE.sub(
+        lambda found: "".join(f"\\0{byte:03o}" for byte in os.fsencode(found[0])),
+        body.replace("\\", "\\\\"),
+    )
+    return f'"$(printf %b {shlex.quote(octal)})"' + "$'\\n'" * (len(word) - len(body))
 
 
 def print_json(result: object, stream: TextIO) -> None:

@@ -1,6 +1,5 @@
 """The report of `compare`, whose parts `--check` uses too."""
 
-import shlex
 from collections.abc import Iterator
 from itertools import islice
 
@@ -9,7 +8,7 @@ from rich.text import Text
 from tensorop_cli.check.results import Decade, ErrorMap, Figures, Largest
 from tensorop_cli.check.tolerance import Allowed
 from tensorop_cli.cli.reports.tables import facts, table
-from tensorop_cli.cli.terminal import Report, printable
+from tensorop_cli.cli.terminal import Report, printable, printable_command
 from tensorop_cli.core.packed import PackedList
 from tensorop_cli.core.text import format_index, format_shape, format_share, plural
 from tensorop_cli.jobs.compare import Compared, ComparedPair
@@ -128,7 +127,7 @@ def _container_report(tensors: PackedList[ComparedPair]) -> Report:
     if first := next((each for each in tensors if each.figures and each.figures.mismatches), None):
         refs = [side.ref for side in (first.got, first.want) if side and side.ref]
         yield ""
-        yield printable(f"for detail: tensorop compare {shlex.join(refs)}")
+        yield f"for detail: {printable_command(['tensorop', 'compare', *refs])}"
 
 
 def _key_row(pair: ComparedPair, found: Figures) -> list[str | Text]:

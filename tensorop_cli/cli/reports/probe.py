@@ -1,9 +1,11 @@
 """The report of `probe`."""
 
+import shlex
+
 from rich.text import Text
 
 from tensorop_cli.cli.reports.tables import table
-from tensorop_cli.cli.terminal import Report, printable
+from tensorop_cli.cli.terminal import Report, printable, printable_command
 from tensorop_cli.core.text import format_list, format_shape, plural
 from tensorop_cli.jobs.probe import Probes
 from tensorop_cli.ops import OPS
@@ -35,4 +37,4 @@ def report(found: Probes) -> Report:
     yield ""
     yield Text(printable(advice))
     yield ""
-    yield from (printable(each.command) for each in probes)
+    yield from (printable_command(shlex.split(each.command)) for each in probes)

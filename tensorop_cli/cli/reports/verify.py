@@ -1,13 +1,14 @@
 """The report of `verify`."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tensorop_cli.cli.reports.check import verdict_facts
 from tensorop_cli.cli.reports.compare import Fact, verdict
 from tensorop_cli.cli.reports.tables import facts
-from tensorop_cli.cli.terminal import Report, printable
+from tensorop_cli.cli.terminal import Report, printable, printable_command
 from tensorop_cli.core.params import flag_words
 from tensorop_cli.core.text import format_few, format_list, format_seconds, format_shape, plural
 from tensorop_cli.jobs.result import Described
@@ -25,7 +26,7 @@ def report(found: Verified) -> Report:
     if found.saved:
         yield ""
         yield printable(f"wrote {found.saved.output}, with the first fault's input. To repeat it:")
-        yield printable(found.saved.command)
+        yield printable_command(shlex.split(found.saved.command))
 
 
 def _headline(found: Verified) -> str:
