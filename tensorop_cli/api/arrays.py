@@ -21,8 +21,8 @@ def as_tensor(name: str, given: Any, on_gpu: bool = False) -> Tensor:
         return framework.on_host(name, given)
     except InputError:
         raise
-    except (TypeError, ValueError, RuntimeError) as error:
-        hint = "Give a NumPy, PyTorch, JAX or CuPy array that holds its values."
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
+        hint = "Give a NumPy, PyTorch, JAX, CuPy or DLPack array that holds its values."
         raise InputError(f"{name} cannot be read as an array: {error}", hint) from None
 
 

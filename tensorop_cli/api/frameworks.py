@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorop_cli.api.dlpack import from_dlpack, is_on_host
 from tensorop_cli.core.dtypes import BFLOAT16, DTYPES, DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.explain import broadcast_axes
@@ -234,7 +235,29 @@ class _Jax(Framework):
         return "is a JAX array, which cannot be changed"
 
 
-NUMPY = Framework()
+class _DLPack(Framework):
+    """Any other library's arrays. Results are NumPy's, since the protocol cannot make one."""
+
+    def owns(self, given: Any) -> bool:
+        return hasattr(given, "__dlpack__") and not hasattr(given, "__array__")
+
+    def on_host(self, name: str, given: Any) -> Tensor:
+        array, dtype = from_dlpack(given)
+        return array_tensor(array, dtype or _dtype_of(name, array.dtype))
+
+    def unwritable(self, given: Any) -> str | None:
+        if not is_on_host(given):
+            return "is on a device, and offers only DLPack"
+        try:
+            return None if from_dlpack(given)[0].flags.writeable else "is read-only"
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            return f"cannot be read as an array: {error}"
+
+    def fill(self, given: Any, values: Tensor) -> None:
+        from_dlpack(given)[0][...] = values.load()
+
+
+NUMPY, _DLPACK = Framework(), _DLPack()
 FRAMEWORKS = {each.module: each for each in (NUMPY, _Torch(), _Jax(), _Cupy())}
 
 
@@ -242,7 +265,7 @@ def framework_of(given: Any) -> Framework:
     for each in FRAMEWORKS.values():
         if each.owns(given):
             return each
-    return NUMPY
+    return _DLPACK if _DLPACK.owns(given) else NUMPY
 
 
 def _dtype_of(name: str, own: Any) -> DType:

@@ -61,7 +61,9 @@ def _address(array: Any) -> int:
     """Of the first element. A tensor at another address is a copy, and no place to write."""
     if isinstance(array, np.ndarray):
         return array.ctypes.data
-    return int(array.data_ptr() if hasattr(array, "data_ptr") else array.data.ptr)
+    if hasattr(array, "data_ptr"):
+        return int(array.data_ptr())
+    return int(getattr(getattr(array, "data", None), "ptr", 0))
 
 
 def _addresses(tensor: Tensor) -> range:
