@@ -16,6 +16,7 @@ from tensorop_cli.formats.base.container import Entry
 from tensorop_cli.formats.hdf5.datatypes import describe_type
 from tensorop_cli.formats.hdf5.files import LIBRARY_ERRORS, encode, reason
 from tensorop_cli.formats.hdf5.sources import check_sources
+from tensorop_cli.formats.hdf5.virtual import FewSourcesAtOnce, sources_at_once
 from tensorop_cli.tensors.chunked import ChunkedStorage, Selection
 from tensorop_cli.tensors.flat import FileStorage, write_error
 from tensorop_cli.tensors.memory import empty_tensor
@@ -46,6 +47,9 @@ def dataset_storage(root: Any, entry: Entry, name: str, memory: int) -> Storage:
     if plain and not describe_type(dataset.get_type()).converted:
         return _ContiguousStorage(dataset, layout, name, entry.big_endian)
     load_filters(dataset, name)
+    if entry.storage == "virtual" and (most := sources_at_once(dataset, name)):
+        key = encode(entry.key)
+        return FewSourcesAtOnce(dataset, lambda: DatasetStorage(h5d.open(root, key), name), most)
     if entry.filters in (("gzip",), ("shuffle", "gzip")) and chunk_bytes >= _MIN_INFLATED_BYTES:
         return _GzipStorage(dataset, name)
     return DatasetStorage(dataset, name)

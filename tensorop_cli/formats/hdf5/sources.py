@@ -29,6 +29,11 @@ def check_sources(dataset: Any, name: str, above: tuple[tuple[str, str], ...] = 
         _check_external(dataset, plist, name)
 
 
+def count_source_files(dataset: Any) -> int:
+    paths = {path for path, _ in _value_places(dataset, os.fsdecode(h5f.get_name(dataset)))}
+    return len({os.path.realpath(path) for path in paths if os.path.isfile(path)})
+
+
 def places_behind(file: Any, key: str) -> Iterator[tuple[str, str]]:
     """Where the key's links lead and its values lie, as far as can be told, present or not."""
     seen = {(os.path.realpath(file.filename), key)}
