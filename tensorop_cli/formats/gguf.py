@@ -58,7 +58,8 @@ class GgufFile(IndexedContainer):
         blocks = _blocks_of(kind)
         if big_endian or (blocks is None and _package()):
             what = "big-endian" if big_endian else f"of the unknown type {kind}"
-            return Entry(key, None, f"quantised and {what}, which tensorop cannot read")
+            problem = f"quantised and {what}, which tensorop cannot read"
+            return Entry(key, None, problem, hides_values=True)
         if blocks and (not shape or shape[-1] % blocks.elements):
             return Entry(key, None, f"damaged: its rows are not whole blocks of {blocks.name}")
         name = blocks.name if blocks else f"type {kind}"

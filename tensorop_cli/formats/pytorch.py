@@ -4,13 +4,13 @@ They are the members of a zip file or, in the older stream, lie one after anothe
 """
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from tensorop_cli.core.dtypes import DTYPES, DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import MAX_BYTES, MAX_RANK, Layout, check_limits
-from tensorop_cli.core.text import plural
 from tensorop_cli.formats.base.archive import (
     Member,
     first_name,
@@ -18,19 +18,18 @@ from tensorop_cli.formats.base.archive import (
     read_members,
     reading,
 )
-from tensorop_cli.formats.base.container import Entry, IndexedContainer, Opener
+from tensorop_cli.formats.base.container import Entry, IndexedContainer, Opener, unknown_elements
 from tensorop_cli.formats.base.cursor import Cursor
 from tensorop_cli.formats.base.indexes import remembered
-from tensorop_cli.formats.base.pickles import DICT, LIST, PERSISTENT, Global, InertUnpickler, Made
+from tensorop_cli.formats.base.pickle_keys import MAX_DEPTH, leaves, name_of
+from tensorop_cli.formats.base.pickled_arrays import pickled_array, pickled_storage
+from tensorop_cli.formats.base.pickles import PERSISTENT, InertUnpickler, Made, holders
 from tensorop_cli.formats.base.source import Source
 from tensorop_cli.tensors.flat import FileStorage
 from tensorop_cli.tensors.tensor import Storage
 
 _MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _MAX_PICKLE_BYTES = 100_000_000
-_MAX_DEPTH = 64
-# A pickle can name one list twice at each level, and so describe more keys than any memory holds.
-_MAX_KEYS, _MAX_KEY_CHARACTERS = 500_000, 50_000_000
 
 _STORAGES = {
     "Double": "float64",
@@ -49,6 +48,11 @@ _STORAGES = {
     "QInt8": "int8",
     **dict.fromkeys(("Untyped", "QUInt8", "QUInt4x2", "QUInt2x4"), "uint8"),
 }
+_OTHER_ITEMSIZES = {
+    **dict.fromkeys(("float8_e8m0fnu", "float4_e2m1fn_x2", "bits8"), 1),
+    "bits16": 2,
+    "complex32": 4,
+}
 _VIEWS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _WRAPPERS = (
     "_rebuild_parameter",
@@ -64,11 +68,12 @@ _UNREAD = {
 
 
 class _Bytes(NamedTuple):
-    """Where a storage lies: in a member or, with none, at `start` in the file."""
+    """Where a storage lies: in a member, in the pickle, or else at `start` in the file."""
 
     size: int
     member: Member | None = None
     start: int = 0
+    pickled: str | bytes | None = None
 
 
 class _Contents(NamedTuple):
@@ -104,6 +109,8 @@ class TorchFile(IndexedContainer):
         source, place = self.source, self.index[entry.key][1]
         name = f"{source.name}:{entry.key}".removesuffix(":")
         assert place is not None
+        if place.pickled is not None:
+            return pickled_storage(place.pickled, view.dtype, entry.big_endian, name)
         if place.member is None:
             return FileStorage(source.descriptor, name, place.start)
         return member_storage(source, place.member, name, 0, view, entry.big_endian)
@@ -119,7 +126,8 @@ def _has_pickle(source: Source) -> bool:
 def _read_index(source: Source) -> dict[str, tuple[Entry, _Bytes | None]]:
     contents = _read_zip(source) if source.peek(0, 2) == b"PK" else _read_stream(source)
     index: dict[str, tuple[Entry, _Bytes | None]] = {}
-    for key, value in _leaves(contents.root, source.name):
+    with_values = cache(lambda: holders(contents.root, _is_storage))
+    for key, value in leaves(contents.root, source.name):
         # As 1 and "1" do, or "a/b" and "b" under "a".
         key = f"{key}#{len(index)}" if key in index else key
         try:
@@ -128,7 +136,14 @@ def _read_index(source: Source) -> dict[str, tuple[Entry, _Bytes | None]]:
             index[key] = Entry(key, None, f"too large: {error.message}"), None
         except (ValueError, TypeError, LookupError, AttributeError):
             index[key] = Entry(key, None, "damaged: its pickle does not describe a tensor"), None
+        if (entry := index[key][0]).layout is None and isinstance(value, Made):
+            index[key] = entry._replace(hides_values=id(value) in with_values()), None
     return index
+
+
+def _is_storage(value: Made) -> bool:
+    is_id = value.maker is PERSISTENT and type(value.args) is tuple
+    return is_id and value.args[:1] == ("storage",)
 
 
 def _read_zip(source: Source) -> _Contents:
@@ -137,6 +152,12 @@ def _read_zip(source: Source) -> _Contents:
     if not pickles:
         raise InputError(f"{source.name} is damaged: its zip directory lacks data.pkl")
     folder = min(pickles, key=len).removesuffix("data.pkl")
+    if f"{folder}constants.pkl" in members:
+        raise InputError(
+            f"{source.name} is a TorchScript archive, as torch.jit.save and torch::save write",
+            f"If you trust it, convert it: torch.save(torch.jit.load({source.path!r})"
+            ".state_dict(), 'weights.pt'). From C++, save with torch::pickle_save.",
+        )
     if not members[f"{folder}data.pkl"].crc:  # Saved after set_crc32_options(False).
         members = {name: each._replace(crc=None) for name, each in members.items()}
 
@@ -178,84 +199,11 @@ def _read_stream(source: Source) -> _Contents:
     return _Contents(root, storages, False)
 
 
-def _leaves(root: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """All that is not a dict or a list, in the order of writing. A str says what is left out."""
-    keys = characters = 0
-
-    def walk(key: str, value: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-        nonlocal keys, characters
-        children = _children(value)
-        keys, characters = keys + 1 + len(children or ()) // 64, characters + len(key)
-        if keys > _MAX_KEYS or characters > _MAX_KEY_CHARACTERS:
-            raise InputError(f"{name} describes more keys than the limit of {_MAX_KEYS:,}")
-        if children is None:
-            yield key, value if isinstance(value, Made) else _what_is(value)
-        elif id(value) in above:
-            yield key, "a reference to what holds it"
-        elif len(above) == _MAX_DEPTH:
-            yield key, f"nested past the limit of {_MAX_DEPTH} levels"
-        elif _is_list_of_plain_values(value, children):
-            yield key, f"a Python list of {plural(len(children), 'value')}"
-        else:
-            for label, child in children:
-                inner = f"{key}/{_label(label)}" if above else _label(label)
-                yield from walk(inner, child, (*above, id(value)))
-
-    return walk("", root, ())
-
-
-def _children(value: Any) -> list[tuple[Any, Any]] | None:
-    """Of a dict or a list, or of any class that is filled as they are."""
-    if type(value) is tuple:
-        return list(enumerate(value))
-    if not isinstance(value, Made):
-        return None
-    is_dict = value.maker is DICT or _name_of(value.maker) == "collections.OrderedDict"
-    if is_dict and not value.pairs and type(value.args) is tuple and value.args:
-        # Python 2 gives an OrderedDict a list of pairs.
-        pairs: list[Any] = [
-            getattr(each, "items", ()) for each in getattr(value.args[0], "items", ())
-        ]
-        return [(pair[0], pair[1]) for pair in pairs if len(pair) == 2]
-    if is_dict or value.pairs:
-        return value.pairs
-    return list(enumerate(value.items)) if value.items or value.maker is LIST else None
-
-
-def _is_list_of_plain_values(value: Any, children: list[tuple[Any, Any]]) -> bool:
-    is_list = type(value) is tuple or bool(value.items)
-    return is_list and not any(isinstance(child, Made | tuple) for _, child in children)
-
-
-def _label(key: Any) -> str:
-    parts = key[:MAX_RANK] if type(key) is tuple else (key,)
-    return ",".join(map(_plain_text, parts)) or "''"
-
-
-def _plain_text(value: Any) -> str:
-    if isinstance(value, bytes):
-        return value.decode("utf-8", "surrogateescape")
-    is_short_number = isinstance(value, int | float) and not abs(value) > MAX_BYTES
-    return str(value) if is_short_number or isinstance(value, str | None | Global) else "object"
-
-
-def _what_is(value: Any) -> str:
-    if isinstance(value, Global):
-        return f"the Python name {str(value)[:200]}"
-    return "Python's None" if value is None else f"a Python {type(value).__name__}"
-
-
-def _name_of(maker: Any) -> str:
-    if isinstance(maker, Made) and maker.maker is PERSISTENT and type(maker.args) is tuple:
-        maker = maker.args[1:2] and maker.args[1]  # The stream keeps a module's class so.
-    return str(maker)[:200] if isinstance(maker, Global) else "an unnamed class"
-
-
 def _describe(key: str, value: Made | str, contents: _Contents) -> tuple[Entry, _Bytes | None]:
     if isinstance(value, str):
         return Entry(key, None, value), None
-    for _ in range(_MAX_DEPTH):
-        function = _name_of(value.maker).removeprefix("torch._utils.")
+    for _ in range(MAX_DEPTH):
+        function = name_of(value.maker).removeprefix("torch._utils.")
         if function == "torch._tensor._rebuild_from_type_v2":
             value = Made(value.args[0], value.args[2])
         elif function in _WRAPPERS:
@@ -266,9 +214,11 @@ def _describe(key: str, value: Made | str, contents: _Contents) -> tuple[Entry, 
             raise TypeError
     if function in _VIEWS:
         return _describe_view(key, function, value.args, contents)
+    if array := pickled_array(key, value):
+        return array[0], _Bytes(len(array[1]), pickled=array[1])
     if value.maker is PERSISTENT:
         return Entry(key, None, "a bare storage, with no shape"), None
-    foreign = f"a Python object ({_name_of(value.maker)}), which tensorop never unpickles"
+    foreign = f"a Python object ({name_of(value.maker)}), which tensorop never unpickles"
     return Entry(key, None, _UNREAD.get(function, foreign)), None
 
 
@@ -277,12 +227,13 @@ def _describe_view(
 ) -> tuple[Entry, _Bytes | None]:
     storage, offset, shape, strides = args[:4]
     _, kind, storage_key, _device, _count, *part = storage.args
-    dtype, flags = _storage_dtype(kind), args[6:7]
+    dtype, flags, problem = _storage_dtype(kind), args[6:7], None
     if function == "_rebuild_tensor_v3":
         name, flags = _text(args[6].name), args[7:8]
-        if name not in DTYPES:
-            return Entry(key, None, f"an array of {name[:40]}, which tensorop cannot read"), None
-        dtype = DTYPES[name]
+        bits, unknown = unknown_elements(name, _OTHER_ITEMSIZES.get(name, 0))
+        if (found := DTYPES.get(name, bits)) is None:
+            return Entry(key, None, unknown), None
+        dtype, problem = found, None if name in DTYPES else unknown
     if flags and flags[0] and any(is_set for _, is_set in flags[0].pairs):
         problem = "a view that needs resolve_conj().resolve_neg() before it is saved"
         return Entry(key, None, problem), None
@@ -309,7 +260,7 @@ def _describe_view(
     is_dense = layout.contiguous or layout.fortran_contiguous
     how = "compressed" if method else "contiguous" if is_dense else "strided"
     filters = (method,) if method else ()
-    return Entry(key, layout, None, how, None, filters, contents.big_endian), place
+    return Entry(key, layout, problem, how, None, filters, contents.big_endian), place
 
 
 def _without_idle_strides(layout: Layout) -> Layout:

@@ -1,6 +1,7 @@
 """Every format, and how a file is matched to one. A format's module is imported on first use."""
 
 import os
+import re
 import stat
 from contextlib import suppress
 from functools import cache
@@ -35,7 +36,8 @@ FORMATS = (
         signature_offset=4, merges_many=True),
     Format("GGUF", "gguf:GgufFile", signatures=(b"GGUF",)),
     Format(
-        "ONNX", "onnx:OnnxFile", suffixes=(".onnx", ".pb"), known_by_suffix=True, has_links=True),
+        "ONNX", "onnx.reading:OnnxFile", suffixes=(".onnx", ".pb"), known_by_suffix=True,
+        has_links=True),
     Format(
         "model index", "model:ShardIndex", suffixes=(".index.json",), known_by_suffix=True,
         has_links=True),
@@ -83,7 +85,7 @@ class OpenFiles(Opener):
     def __init__(self, memory: int) -> None:
         super().__init__()
         self.memory = memory
-        self._sources: dict[tuple[int, int] | None, Source] = {}
+        self._sources: dict[object, Source] = {}
         self._containers: dict[object, Container] = {}
         # Containers refer back to this, and the circle would keep their memory.
         self.callback(self._containers.clear)
@@ -107,7 +109,9 @@ class OpenFiles(Opener):
     def container(self, path: str, raw: tuple[DType, Shape] | None = None) -> Container:
         """With `raw`, a file is a raw dump of that dtype and shape, whatever it holds."""
         status = None if path == STDIN else os.stat(path)
-        file = (status.st_dev, status.st_ino) if status else None
+        # Two versions of a model may link to one index or graph, and have other weights beside it.
+        home = os.path.realpath(os.path.dirname(path)) if os.path.isfile(path) else ""
+        file = (status.st_dev, status.st_ino, home) if status else None
         if (file, raw) in self._containers:
             return self._containers[file, raw]
         if file not in self._sources:
@@ -199,6 +203,14 @@ def _unreadable(source: Source) -> InputError:
             return InputError(
                 f"{source.name} is {what}", f"{hint} {raw}" if head[0] == 0x80 else hint
             )
+    if source.peek(257, 5) == b"ustar":
+        if not re.search(rb"(sys_info|pickle|tensors|storages)\0", source.peek(0, 2048)):
+            return InputError(f"{source.name} is a tar archive", "Unpack it first.")
+        return InputError(
+            f"{source.name} is a PyTorch checkpoint in the early tar format",
+            f"If you trust it, convert it: torch.save(torch.load({source.path!r}, "
+            "weights_only=False), 'weights.pt')",
+        )
     signatures = [signature for each in FORMATS for signature in each.signatures]
     if not head.isascii() and any(signature.startswith(head) for signature in signatures):
         return InputError(f"{source.name} is truncated: it ends inside its signature")

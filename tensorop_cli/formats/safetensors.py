@@ -18,6 +18,7 @@ from tensorop_cli.formats.base.container import (
     IndexedContainer,
     Opener,
     shared_layout,
+    unknown_elements,
 )
 from tensorop_cli.formats.base.format import Target
 from tensorop_cli.formats.base.indexes import remembered
@@ -71,7 +72,9 @@ class SafetensorsFile(IndexedContainer):
             dtype = DTYPES["uint8"]
             problem = f"an array of 8-bit floats ({slot.dtype}), which tensorop cannot read"
         if dtype is None:
-            return Entry(key, None, f"an array of {slot.dtype}, which tensorop cannot read")
+            # Its elements are smaller than a byte, or unknown. Its bytes can still be compared.
+            _, problem = unknown_elements(slot.dtype, 1)
+            return Entry(key, shared_layout(DTYPES["uint8"], (slot.nbytes,)), problem)
         try:
             check_limits(dtype, slot.shape)
         except InputError as error:

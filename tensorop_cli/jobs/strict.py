@@ -26,7 +26,7 @@ def _notes(found: object) -> Iterator[str]:
         if unassessed := sum(bool(each.risk and each.risk.non_finite_rows) for each in tensors):
             yield f"{plural(unassessed, 'tensor')} with rows not assessed"
         if broken := sum(
-            each.entry.is_broken for source in found.sources for each in source.others
+            each.entry.is_damaged for source in found.sources for each in source.others
         ):
             yield f"{plural(broken, 'tensor')} that cannot be read"
     for name, checked in found.checks.items() if isinstance(found, OpRun) else ():

@@ -157,7 +157,7 @@ def _only_entry(path: str, container: Container, text: str) -> tuple[Entry, str]
     entries = list(container.entries())
     tensors = [entry for entry in entries if entry.layout is not None] or entries
     if len(tensors) > 1:
-        tensors = [entry for entry in tensors if entry.link is None] or tensors
+        tensors = [each for each in tensors if each.link is None and not each.is_extra] or tensors
     if len(tensors) == 1:
         return tensors[0], text[len(key) :]
     keys = [entry.key for entry in tensors if entry.layout is not None]
@@ -201,7 +201,8 @@ def _typed_layout(name: str, entry: Entry, suffix: Suffix) -> Layout:
         if entry.problem is None:
             return entry.layout
         hint = f"{name}@{stored.short} reads its bits as integers."
-        if likely := [each for each in DTYPES.values() if each.carrier == stored.name != each.name]:
+        likely = [each for each in DTYPES.values() if each.carrier == stored.name != each.name]
+        if likely and not entry.problem.endswith("cannot read"):
             refs = format_list((f"{name}@{each.short}" for each in likely), "or")
             what = format_list(likely, "or")
             hint = f"This is how {what} is usually saved. If it is that, write {refs}."

@@ -15,7 +15,7 @@ import onnx
 import pytest
 import safetensors.numpy
 from store_support import in_tmp_path, values  # noqa: F401
-from test_onnx_and_gguf import save_gguf, save_model
+from test_onnx_and_gguf import branch, constant, graph_of, save_gguf, save_model, sparse
 
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.store.reader import Reader
@@ -29,6 +29,7 @@ def save_torch(path, as_zip):
     torch = pytest.importorskip("torch")
     x = torch.arange(6.0).reshape(2, 3)
     tensors = {"a": [x.T, torch.nn.Parameter(x)], "b": x.to(torch.float8_e5m2), "n": (1, "t")}
+    tensors |= {"numpy": X[:, :2].T, "max": x.max(0)} if as_zip else {}
     torch.save(tensors, path, _use_new_zipfile_serialization=as_zip)
     if not as_zip:  # Its storages are named by their addresses.
         data = Path(path).read_bytes()
@@ -48,6 +49,13 @@ def save_tensor(path):
     onnx.save_tensor(onnx.helper.make_tensor("x", onnx.TensorProto.FLOAT16, (2, 3), X[:, :3]), path)
 
 
+def save_graph(path):
+    packed = onnx.numpy_helper.from_array(np.arange(3).astype("int4"), "q")
+    inner = graph_of(constant(value_ints=[1, 2]), weights=[packed])
+    graph = graph_of(branch(inner), sparse_initializer=[sparse(X[:, :2], True)])
+    onnx.save(onnx.helper.make_model(graph), path)
+
+
 Q8 = gguf.GGMLQuantizationType.Q8_0
 SAVERS = {
     "zip.pt": lambda path: save_torch(path, True),
@@ -57,6 +65,7 @@ SAVERS = {
     "m.onnx": lambda path: save_model(
         {"a": X[0, :2], "b": X}, save_as_external_data=True, size_threshold=99, location="d"
     ),
+    "graph.onnx": save_graph,
     "m.gguf": lambda path: save_gguf({"a": (X[0, :2], None), "q": (gguf.quantize(X, Q8), Q8)}),
     "m.index.json": save_index,
     "a.safetensors": lambda path: safetensors.numpy.save_file({"a": X[0, :2], "b": X[1, :1]}, path),

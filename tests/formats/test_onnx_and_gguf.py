@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import gguf
-import ml_dtypes  # noqa: F401
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -61,7 +61,7 @@ def test_a_models_initialisers():
     assert "strings" in refusal("m.onnx:words")
 
 
-def test_external_data_must_lie_under_the_models_folder():
+def test_external_data_may_be_a_link_but_not_a_location_outside_the_folder():
     os.mkdir("m")
     save_model(
         {"a": X, "b": -X}, "m/m.onnx", save_as_external_data=True, location="data", size_threshold=0
@@ -70,11 +70,141 @@ def test_external_data_must_lie_under_the_models_folder():
     os.rename("m/data", "data")
     assert "m/data, which is missing" in refusal("m/m.onnx:b")
     os.symlink("../data", "m/data")
+    assert_same(load("m/m.onnx:b"), -X)
     model = onnx.load("m/m.onnx", load_external_data=False)
-    for location in ("data", "../data", os.path.abspath("data")):
+    for location in ("../data", "a/../../data", os.path.abspath("data")):
         model.graph.initializer[1].external_data[0].value = location
         Path("m/m.onnx").write_bytes(model.SerializeToString())
         assert "not under the model's folder" in refusal("m/m.onnx:b")
+
+
+PACKED = ["int4", "uint4", "int2", "uint2", "float4_e2m1fn"]
+
+
+@pytest.mark.parametrize("name", [*PACKED, "bfloat16"])
+@pytest.mark.parametrize("shape", [(7, 9), (), (0, 2)], ids=str)
+def test_narrow_types_in_raw_data_a_typed_field_and_an_external_file(name, shape):
+    array = np.asarray(np.random.default_rng(0).integers(-8, 16, shape)).astype(name)
+    raw = numpy_helper.from_array(array, "x")
+    onnx.save_tensor(raw, "raw.pb")
+    onnx.save_tensor(helper.make_tensor("x", raw.data_type, shape, array.ravel()), "typed.pb")
+    save_model({"a": X, "x": array}, save_as_external_data=True, size_threshold=0)
+    for ref in ("raw.pb", "typed.pb", "m.onnx:x"):
+        opened, got = read(ref)
+        assert_same(opened.layout.dtype.widened(got), array.astype("f8"))
+
+
+def test_the_bits_of_e8m0():
+    bits = np.arange(120, 132, dtype="u1").reshape(3, 4)
+    raw = numpy_helper.from_array(bits.view(ml_dtypes.float8_e8m0fnu), "x")
+    typed = onnx.TensorProto(dims=(3, 4), data_type=raw.data_type, int32_data=bits.ravel())
+    for proto in (raw, typed):
+        onnx.save_tensor(proto, "x.pb")
+        assert_same(load("x.pb@u8"), bits)
+        assert "e8m0" in refusal("x.pb") and "x.pb@u8" in refusal("x.pb")
+
+
+def graph_of(*nodes, weights=(), **options):
+    return helper.make_graph(nodes, "g", [], [], weights, **options)
+
+
+def constant(**attribute):
+    return helper.make_node("Constant", [], ["/c/out"], **attribute)
+
+
+def sparse(x, as_coordinates=False):
+    indices = np.argwhere(x) if as_coordinates else np.flatnonzero(x)
+    parts = numpy_helper.from_array(x[x != 0], "s"), numpy_helper.from_array(indices)
+    return helper.make_sparse_tensor(*parts, x.shape)
+
+
+def branch(graph):
+    return helper.make_node("If", ["c"], ["y"], then_branch=graph, else_branch=graph_of())
+
+
+def function(*nodes, **options):
+    made = helper.make_function("local", "f", [], [], nodes, [], **options)
+    return helper.make_model(graph_of(), functions=[made])
+
+
+def training(x):
+    model = helper.make_model(graph_of())
+    model.training_info.add(algorithm=graph_of(weights=[tensor(x)]))
+    return model
+
+
+def tensor(x):
+    return numpy_helper.from_array(x, "t")
+
+
+def node(domain="", **attributes):
+    return graph_of(helper.make_node("Op", [], ["", "y"], domain=domain, **attributes))
+
+
+PLACES = {
+    "/c/out": lambda x: graph_of(constant(value=tensor(x))),
+    "/c/out as floats": lambda x: graph_of(constant(value_floats=x.ravel().tolist())),
+    "/c/out as sparse": lambda x: graph_of(constant(sparse_value=sparse(x))),
+    "s": lambda x: graph_of(sparse_initializer=[sparse(x)]),
+    "s by coordinates": lambda x: graph_of(sparse_initializer=[sparse(x, True)]),
+    "y/value": lambda x: node(value=tensor(x)),
+    "y/values/1": lambda x: node(values=[tensor(X), tensor(x)]),
+    "y/coefficients": lambda x: node("ai.onnx.ml", coefficients=x.ravel().tolist()),
+    "y/then_branch/t": lambda x: graph_of(branch(graph_of(weights=[tensor(x)]))),
+    "y/then_branch/y/then_branch//c/out": lambda x: graph_of(
+        branch(graph_of(branch(graph_of(constant(value=tensor(x))))))
+    ),
+    "local.f//c/out": lambda x: function(constant(value=tensor(x))),
+    "local.f/w": lambda x: function(attribute_protos=[helper.make_attribute("w", tensor(x))]),
+    "training_info/0/algorithm/t": training,
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_compare_finds_a_weight_wherever_a_model_keeps_it(place, cli):
+    x, key = np.where(X > 0, X, 0), place.split()[0]
+    for path, weight in (("a.onnx", x), ("b.onnx", x * 2)):
+        made = PLACES[place](weight)
+        model = made if isinstance(made, onnx.ModelProto) else helper.make_model(made)
+        model.graph.initializer.append(numpy_helper.from_array(X, "w"))
+        onnx.save(model, path)
+    assert_same(load(f"a.onnx:{key}").reshape(x.shape), x)
+    assert_same(load(f"a.onnx:{key}[::-2]").ravel(), load(f"a.onnx:{key}")[::-2].ravel())
+    assert_same(load("a.onnx"), X)
+    assert cli("compare", "a.onnx", "a.onnx", "--strict").code == 0
+    compared = cli("compare", "a.onnx", "b.onnx", "--json").record["tensors"]
+    assert [each["key"] for each in compared if not each["match"]] == [key]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("float", 0.5), ("float", 0.0), ("int", -3), ("ints", [2**40, -1])]
+)
+def test_constants_that_are_plain_numbers(name, value):
+    nodes = constant(**{f"value_{name}": value}), helper.make_node("Softmax", [], ["y"], axis=1)
+    onnx.save(helper.make_model(graph_of(*nodes)), "m.onnx")
+    assert list(listed("m.onnx")) == ["/c/out"]
+    assert_same(load("m.onnx:/c/out"), np.array(value, "f4" if name == "float" else "i8"))
+
+
+def test_a_weight_of_an_unknown_type_does_not_pass(cli):
+    unknown = onnx.TensorProto(name="u", dims=[2], data_type=99, raw_data=b"ab")
+    onnx.save(helper.make_model(graph_of(weights=[tensor(X), unknown])), "m.onnx")
+    outcome = cli("compare", "m.onnx", "m.onnx")
+    assert outcome.code == 1 and "type 99" in outcome.stdout
+
+
+def test_two_versions_that_link_to_one_graph(cli):
+    """As a cache of downloads keeps them: each file once, and a link to it from each version."""
+    os.mkdir("blobs")
+    for version, weight in (("a", X), ("b", -X)):
+        save_model({"w": weight}, save_as_external_data=True, location="data", size_threshold=0)
+        os.rename("m.onnx", "blobs/graph")
+        os.rename("data", f"blobs/{version}")
+        os.mkdir(version)
+        os.symlink("../blobs/graph", f"{version}/m.onnx")
+        os.symlink(f"../blobs/{version}", f"{version}/data")
+    assert_same(load("b/m.onnx:w"), -X)
+    assert cli("compare", "a/m.onnx", "b/m.onnx").code == 1
 
 
 @pytest.mark.parametrize("order", list(gguf.GGUFEndian))

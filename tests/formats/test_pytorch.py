@@ -3,6 +3,7 @@
 import collections
 import os
 import pickle
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -46,6 +47,9 @@ class Runs:
 
 class Subclass(torch.Tensor):
     pass
+
+
+Pair = collections.namedtuple("Pair", "first second")
 
 
 def test_every_dtype(save):
@@ -105,6 +109,61 @@ def test_no_code_runs_and_the_tensors_beside_it_open(save):
     assert not os.path.exists("ran")
 
 
+def test_named_tuples_are_keyed_by_position(save):
+    save({"pair": Pair(X, Pair(3, [X + 1])), "max": X.max(0)})
+    assert list(listed("a.pt")) == ["pair/0", "pair/1/0", "pair/1/1/0", "max/0", "max/1"]
+    assert_same(load("a.pt:pair/1/1/0"), X.numpy() + 1)
+    assert_same(load("a.pt:max/1"), X.max(0).indices.numpy())
+
+
+def test_the_lists_and_dicts_of_libtorch():
+    """This is C++'s torch::pickle_save."""
+    Path("a.pt").write_bytes(torch._C._pickle_save({"a": [X, X + 1], "b": [-X]}))
+    assert list(listed("a.pt")) == ["a/0", "a/1", "b/0"]
+    assert_same(load("a.pt:a/1"), X.numpy() + 1)
+    Path("b.pt").write_bytes(torch._C._pickle_save(([{"x": X}], [1, 2])))
+    assert_same(load("b.pt:0/0/x"), X.numpy())
+
+
+def test_numpy_arrays(save):
+    x = X.numpy()
+    arrays = {"c": x, "f": x.T, "big": x.astype(">i2"), "empty": x[:0], "bool": x[::2] > 9}
+    save({"x": X, "words": np.array(["a"]), **arrays})
+    for key, array in arrays.items():
+        assert_same(load(f"a.pt:{key}"), array)
+    assert "never unpickles" in refusal("a.pt:words")
+
+
+def test_the_bits_of_e8m0(save):
+    save({"s": X.to(torch.uint8).view(torch.float8_e8m0fnu)[1:, ::2]})
+    assert_same(load("a.pt:s@u8"), X.to(torch.uint8)[1:, ::2].numpy())
+    assert "e8m0" in refusal("a.pt:s") and "a.pt:s@u8" in refusal("a.pt:s")
+
+
+def test_compare_skips_an_object_only_if_it_holds_no_tensor(save, cli):
+    for other, code in ((torch.nn.ReLU(), 0), (torch.nn.Linear(2, 2), 1), (X.to_sparse(), 1)):
+        save({"x": X, "other": other})
+        assert cli("compare", "a.pt", "a.pt").code == code
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_named_and_its_conversion_works():
+    layer = torch.nn.Linear(2, 3)
+    torch.jit.trace(layer, torch.ones(2)).save("a.pt")
+    message = refusal("a.pt:weight")
+    assert "TorchScript" in message
+    exec(message[message.index("torch.save(") : message.index(". From C++")])
+    assert_same(load("weights.pt:weight"), layer.weight.detach().numpy())
+
+
+@pytest.mark.parametrize(("first", "what"), [("sys_info", "torch.load("), ("x.npy", "Unpack")])
+def test_a_tar_file_is_named(first, what):
+    """PyTorch still reads its first format, but no longer writes it."""
+    with tarfile.open("a.pt", "w", format=tarfile.PAX_FORMAT) as archive:
+        archive.addfile(tarfile.TarInfo(first))
+    assert " tar " in refusal("a.pt") and what in refusal("a.pt")
+
+
 def test_a_cuda_storage_big_endian_bytes_and_a_repacked_file():
     def change(name, data):
         if name == "data/0":
@@ -137,7 +196,7 @@ def test_checksums_are_tested_unless_the_saver_left_them_out():
 
 
 def test_nesting_and_sharing_are_limited(monkeypatch):
-    monkeypatch.setattr("tensorop_cli.formats.pytorch._MAX_KEYS", 5000)
+    monkeypatch.setattr("tensorop_cli.formats.base.pickle_keys._MAX_KEYS", 5000)
     doubling = {"a": 1}
     for _ in range(50):
         doubling = [doubling, doubling]

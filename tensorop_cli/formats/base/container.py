@@ -11,6 +11,7 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorop_cli.core.dtypes import DTYPES, DType
+from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.core.text import format_bytes, format_list
 from tensorop_cli.formats.base.format import Format
@@ -44,11 +45,25 @@ class Entry(NamedTuple):
     big_endian: bool = False
     link: str | None = None
     warnings: tuple[str, ...] = ()
+    hides_values: bool = False
+    """It is sound and holds numbers, in a form that cannot be read."""
+    is_extra: bool = False
+    """It is not among the main tensors: it lies in another file, or in a node of a graph."""
+    is_optional: bool = False
+    """A copy of the model may well lack it, as it would a second form of the same weights."""
+
+    def under(self, label: str) -> Entry:
+        """As a member of the folder or model in which `label` names its file."""
+        return self._replace(key=f"{label}/{self.key}" if self.key else label)
+
+    @property
+    def is_damaged(self) -> bool:
+        return (self.problem or "").startswith(("damaged", "truncated", "unreadable"))
 
     @property
     def is_broken(self) -> bool:
-        """Whether it is meant to be a tensor, and cannot be read."""
-        return (self.problem or "").startswith(("damaged", "truncated", "unreadable"))
+        """Whether it is meant to hold numbers, and cannot be read."""
+        return self.is_damaged or self.hides_values or (self.problem or "").startswith("too large")
 
 
 class Container(ABC):
@@ -126,6 +141,26 @@ class Opener(ExitStack, ABC):
     def another(self) -> Opener:
         """One that can be closed sooner."""
 
+    def entries_in(self, path: str, group: str = "") -> list[Entry]:
+        """The file is closed again. One that cannot be read is a single entry, which says why."""
+        try:
+            with self.another() as own:
+                container = own.container(path)
+                return list(container.entries(group)) if container.keyed or not group else []
+        except InputError as error:
+            return [Entry("", None, f"unreadable: {error.message}")]
+
+    def entry_in(self, path: str, key: str) -> Entry | None:
+        """The file is closed again. The empty key names the tensor of a file with no keys."""
+        with self.another() as own:
+            container = own.container(path)
+            if container.keyed:
+                return container.entry(key) if key else None
+            return None if key else next(container.entries())
+
+    def storage_in(self, path: str, entry: Entry, view: Layout) -> Storage:
+        return self.owned_by_storage(lambda own: own.container(path).storage(entry, view))
+
     def owned_by_storage(self, make: Callable[[Opener], Storage]) -> Storage:
         """What `make` opens is closed with the storage, so a walk holds one file at a time."""
         with ExitStack() as on_failure:
@@ -151,6 +186,11 @@ def marked_dtype(stored: DType, mark: object) -> DType | None:
 def bits_dtype(itemsize: int) -> DType | None:
     """The dtype that stands in for elements whose meaning the file does not give."""
     return DTYPES.get(f"uint{8 * itemsize}")
+
+
+def unknown_elements(name: str, itemsize: int) -> tuple[DType | None, str]:
+    """For a type that has no dtype here: what reads its bits, if anything, and its problem."""
+    return bits_dtype(itemsize), f"an array of {name[:40]}, which tensorop cannot read"
 
 
 def chunk_warnings(layout: Layout, chunks: Shape | None, memory: int) -> tuple[str, ...]:

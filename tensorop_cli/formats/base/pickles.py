@@ -6,6 +6,7 @@ gigabytes for its memo, or hash a tuple without end.
 
 import pickletools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,6 +44,9 @@ class Made:
     args: Any = ()
     items: list[Any] = field(default_factory=list)
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
+    state: Any = None
+    by_new: bool = False
+    """`maker` is a class, and `args` go to its `__new__`, as a named tuple's fields do."""
 
 
 DICT, LIST, SET = (Global("builtins", name) for name in ("dict", "list", "set"))
@@ -92,8 +96,10 @@ class InertUnpickler:
             self._stack[-1].pairs += _paired(items)
         elif opcode == "POP_MARK" or (opcode == "POP" and not stack):
             self._since_mark()
-        elif opcode in ("POP", "BUILD"):  # An object's own state is not looked into.
-            stack.pop()
+        elif opcode in ("POP", "BUILD"):
+            state = stack.pop()
+            if opcode == "BUILD" and isinstance(stack[-1], Made):
+                stack[-1].state = state
         elif opcode not in ("PROTO", "FRAME", "STOP", "READONLY_BUFFER"):
             value = self._value(opcode, argument)
             self._stack.append(value)
@@ -111,7 +117,8 @@ class InertUnpickler:
             case "TUPLE":
                 return tuple(self._since_mark())
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                return Made(*self._top(3 if opcode == "NEWOBJ_EX" else 2)[:2])
+                maker, args = self._top(3 if opcode == "NEWOBJ_EX" else 2)[:2]
+                return Made(maker, args, by_new=opcode != "REDUCE")
             case "BINPERSID":
                 self.persistent.append(Made(PERSISTENT, self._stack.pop()))
                 return self.persistent[-1]
@@ -139,6 +146,24 @@ class InertUnpickler:
     def _since_mark(self) -> list[Any]:
         items, self._stack = self._stack, self._below_marks.pop()
         return items
+
+
+def holders(root: Any, is_wanted: Callable[[Made], bool]) -> set[int]:
+    """The ids of all that is wanted, or holds what is at any depth."""
+    parents: dict[int, list[int]] = {id(root): []}
+    waiting, found = [root], []
+    while waiting:
+        parts = value = waiting.pop()
+        if isinstance(value, Made):
+            found += [id(value)] * is_wanted(value)
+            parts = (value.args, value.state, *value.items, *(each for _, each in value.pairs))
+        for part in parts if type(parts) is tuple else ():
+            if isinstance(part, Made | tuple):
+                waiting += [part] * (id(part) not in parents)
+                parents.setdefault(id(part), []).append(id(value))
+    for each in found:  # It grows meanwhile.
+        found += parents.pop(each, ())
+    return set(found)
 
 
 def _paired(items: list[Any]) -> list[tuple[Any, Any]]:

@@ -1,26 +1,25 @@
-"""ONNX: a lone TensorProto, or the initialisers of a model's graph.
-
-The protobuf library would load every value to parse one, so the fields are walked here.
-"""
+"""The values of a lone TensorProto, or of the tensors in a model."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorop_cli.core.dtypes import DType, parse_dtype
+from tensorop_cli.core.dtypes import DType, find_dtype, parse_dtype
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.layout import MAX_RANK, Layout, check_limits
-from tensorop_cli.formats.base.container import Entry, IndexedContainer, Opener
-from tensorop_cli.formats.base.cursor import Cursor
+from tensorop_cli.core.layout import Layout, check_limits
+from tensorop_cli.formats.base.container import Entry, IndexedContainer, Opener, unknown_elements
 from tensorop_cli.formats.base.indexes import remembered
 from tensorop_cli.formats.base.source import Source
-from tensorop_cli.tensors.deferred import BLOCK_BYTES, DeferredStorage, spool
+from tensorop_cli.formats.onnx import protobuf
+from tensorop_cli.formats.onnx.index import RAW, SEGMENT, Proto, Sparse, Stored, read_index
+from tensorop_cli.tensors.deferred import DeferredStorage, spool
 from tensorop_cli.tensors.flat import FileStorage
-from tensorop_cli.tensors.tensor import HostArray, Storage
+from tensorop_cli.tensors.memory import array_tensor
+from tensorop_cli.tensors.sparse import SparseStorage
+from tensorop_cli.tensors.tensor import HostArray, Storage, Tensor
 
 # By their numbers in TensorProto.DataType, from 1.
 _TYPE_NAMES = (
@@ -28,252 +27,216 @@ _TYPE_NAMES = (
     "f8e4m3fn f8e4m3fnuz f8e5m2 f8e5m2fnuz uint4 int4 float4_e2m1 float8_e8m0 uint2 int2"
 )
 _TYPES = dict(enumerate(_TYPE_NAMES.split(), 1))
-
-# Wire types, then field numbers: of a model, a graph and a tensor.
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
-_IR_VERSION, _GRAPH = 1, 7
-_INITIALISER, _SPARSE_INITIALISER = 5, 15
-_DIMS, _DATA_TYPE, _SEGMENT, _NAME, _RAW, _EXTERNAL, _LOCATION = 1, 2, 3, 8, 9, 13, 14
-_FLOATS, _INT32S, _INT64S, _DOUBLES, _UINT64S = 4, 5, 7, 10, 11
-_TYPED_FIELDS = {
-    "f32": _FLOATS,
-    "c64": _FLOATS,
-    "f64": _DOUBLES,
-    "c128": _DOUBLES,
-    "i64": _INT64S,
-    "u32": _UINT64S,
-    "u64": _UINT64S,
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], "<f4")
+_PACKED: dict[str, HostArray] = {
+    "uint4": np.arange(16, dtype="u1"),
+    "int4": np.roll(np.arange(-8, 8, dtype="i1"), 8),
+    "uint2": np.arange(4, dtype="u1"),
+    "int2": np.roll(np.arange(-2, 2, dtype="i1"), 2),
+    "float4_e2m1": np.concatenate([_E2M1, -_E2M1]),
 }
-"""All other types are in int32_data, the floats among them as their bits."""
-_MAX_VARINT_BYTES = 10
+"""The value of each code, for the types that have several in a byte, the first in its low bits."""
+
+_FLOATS, _INT32S, _INT64S, _DOUBLES, _UINT64S = 4, 5, 7, 10, 11
+_PLAIN_FIELDS = (RAW, _FLOATS, _DOUBLES)
+_TYPED_FIELDS = {
+    **dict.fromkeys(("f32", "c64"), _FLOATS),
+    **dict.fromkeys(("f64", "c128"), _DOUBLES),
+    **dict.fromkeys(("u32", "u64"), _UINT64S),
+    "i64": _INT64S,
+}
+"""All other types are in int32_data: floats as their bits, and packed types as bytes."""
 
 
-class _Field(NamedTuple):
-    """Its value lies from byte `start` to `end`. `integer` is that of a varint."""
+class _Encoding(NamedTuple):
+    """The field that holds a tensor: its items have `itemsize` bytes, or are varints."""
 
-    number: int
-    wire: int
-    start: int
-    end: int
-    integer: int = 0
+    field: int
+    items: int
+    itemsize: int
+    codes: HostArray | None
 
+    @classmethod
+    def of(cls, proto: Proto, layout: Layout) -> "_Encoding":
+        name = _TYPES[proto.kind]
+        field = RAW if RAW in proto.last else _TYPED_FIELDS.get(name, _INT32S)
+        if (codes := _PACKED.get(name)) is None:
+            return cls(field, layout.size, layout.dtype.itemsize, None)
+        return cls(field, -(-layout.size * _bits(codes) // 8), 1, codes)
 
-@dataclass(slots=True)
-class _Proto:
-    """A TensorProto. A repeated field may come in many parts, of which `last` has the last."""
-
-    start: int
-    end: int
-    name: str = ""
-    kind: int = 0
-    dims: list[int] = field(default_factory=list)
-    last: dict[int, _Field] = field(default_factory=dict)
-    nbytes: dict[int, int] = field(default_factory=dict)
-    external: dict[str, str] = field(default_factory=dict)
-    is_external: bool = False
-    is_sparse: bool = False
-
-    def values_field(self, dtype: DType) -> int:
-        return _RAW if _RAW in self.last else _TYPED_FIELDS.get(dtype.short, _INT32S)
+    @property
+    def nbytes(self) -> int:
+        return self.items * self.itemsize
 
 
 class OnnxFile(IndexedContainer):
-    index: Mapping[str, _Proto]
+    index: Mapping[str, Stored]
 
     def __init__(self, source: Source, opener: Opener) -> None:
         super().__init__(source, opener)
-        self.index = remembered(_read_index, source)
+        found = remembered(read_index, source)
+        self.index, self._initialisers = found.tensors, found.initialisers
         self.keyed = "" not in self.index
 
     def describe(self, key: str) -> Entry:
-        proto = self.index[key]
-        if proto.is_sparse or _SEGMENT in proto.last:
-            what = "a sparse tensor" if proto.is_sparse else "a sequence, or part of a tensor"
-            return Entry(key, None, f"{what}, which tensorop cannot read")
-        name = _TYPES.get(proto.kind, f"type {proto.kind}")
-        try:
-            dtype = parse_dtype(name)
-        except InputError:
-            return Entry(key, None, f"an array of {name}, which tensorop cannot read")
-        try:
-            check_limits(dtype, tuple(proto.dims))
-        except InputError as error:
-            return Entry(key, None, f"too large: {error.message}")
-        layout = Layout.dense(dtype, proto.dims)
-        if proto.is_external:
-            try:
-                self._external_place(proto, layout)
-            except InputError as error:
-                return Entry(key, None, f"unreadable: {error.message}")
-            return Entry(key, layout, storage="external")
-        number = proto.values_field(dtype)
-        found, is_plain = proto.nbytes.get(number, 0), number in (_RAW, _FLOATS, _DOUBLES)
-        if found != layout.nbytes if is_plain else found < layout.size:
-            return Entry(
-                key, None, f"damaged: it has {found:,} bytes for {layout.size:,} of {dtype}"
-            )
-        return Entry(key, layout)
+        entry = self._describe(self.index[key])._replace(key=key)
+        if key in self._initialisers:
+            return entry._replace(is_extra=entry.storage == "sparse")
+        # Shapes, axes and single numbers belong to the graph, and no other format has them.
+        layout = entry.layout
+        is_setting = layout is not None and (layout.size <= 1 or layout.dtype.name == "int64")
+        return entry._replace(is_extra=True, is_optional=is_setting)
 
     def storage(self, entry: Entry, view: Layout) -> Storage:
-        proto, layout = self.index[entry.key], self.describe(entry.key).layout
         name = f"{self.source.name}:{entry.key}".removesuffix(":")
-        assert layout is not None
-        if proto.is_external:
-            path, offset = self._external_place(proto, layout)
-            # A model may have a file for each of thousands of tensors.
-            return self.opener.owned_by_storage(
-                lambda own: FileStorage(own.enter_context(Source(path)).descriptor, path, offset)
-            )
-        number = proto.values_field(layout.dtype)
-        last = proto.last.get(number)
-        if number in (_RAW, _FLOATS, _DOUBLES) and last and last.end - last.start == layout.nbytes:
-            return FileStorage(self.source.descriptor, name, last.start)
-        return DeferredStorage(lambda: self._decoded(proto, layout, name))
+        return self._tensor(self.index[entry.key], name).storage
 
     def places_behind(self, key: str) -> Iterator[tuple[str, str]]:
-        for proto in [self.index[key]] if key in self.index else self.index.values():
-            if proto.is_external and proto.name.startswith(key):
-                with suppress(InputError):
-                    yield self._external_path(proto), ""
+        for name in [key] if key in self.index else (n for n in self.index if n.startswith(key)):
+            stored = self.index[name]
+            for each in (stored.values, stored.indices) if isinstance(stored, Sparse) else [stored]:
+                if isinstance(each, Proto) and each.is_external:
+                    with suppress(InputError):
+                        yield self._external_path(each), ""
 
-    def _external_path(self, proto: _Proto) -> str:
+    def _describe(self, stored: Stored) -> Entry:
+        if isinstance(stored, np.ndarray):
+            return Entry("", Layout.dense(parse_dtype(stored.dtype.name), stored.shape))
+        proto = stored.values if isinstance(stored, Sparse) else stored
+        if SEGMENT in proto.last:
+            what = "a sequence, or part of a tensor, which tensorop cannot read"
+            return Entry("", None, what, hides_values=True)
+        name = _TYPES.get(proto.kind, f"type {proto.kind}")
+        dtype, problem = _dtype_of(name)
+        if dtype is None:
+            return Entry("", None, problem, hides_values=name != "strings")
+        try:
+            check_limits(dtype, tuple(stored.dims))
+        except InputError as error:
+            return Entry("", None, f"too large: {error.message}")
+        layout = Layout.dense(dtype, stored.dims)
+        if fault := self._fault_in(stored, layout):
+            return Entry("", None, fault)
+        place = "external" if proto.is_external else "packed" if name in _PACKED else "contiguous"
+        storage = "sparse" if isinstance(stored, Sparse) else place
+        return Entry("", layout, problem, storage, filters=(name,) * (name in _PACKED))
+
+    def _fault_in(self, stored: Proto | Sparse, layout: Layout) -> str | None:
+        if isinstance(stored, Sparse):
+            values, indices = map(self._describe, (stored.values, stored.indices))
+            if values.layout and indices.layout and indices.layout.dtype.kind == "int":
+                count = values.layout.size
+                if indices.layout.shape in ((count,), (count, len(layout.shape))):
+                    return None
+            return values.problem or indices.problem or "damaged: its indices do not fit its values"
+        encoding = _Encoding.of(stored, layout)
+        if stored.is_external:
+            try:
+                self._external_place(stored, encoding.nbytes)
+            except InputError as error:
+                return f"unreadable: {error.message}"
+            return None
+        found = stored.nbytes.get(encoding.field, 0)
+        if found != encoding.nbytes if encoding.field in _PLAIN_FIELDS else found < encoding.items:
+            return f"damaged: it has {found:,} bytes for {layout.size:,} of {layout.dtype}"
+        return None
+
+    def _tensor(self, stored: Stored, name: str) -> Tensor:
+        entry = self._describe(stored)
+        if (layout := entry.layout) is None:
+            raise InputError(f"{name} is {entry.problem}")
+        if isinstance(stored, np.ndarray):
+            return array_tensor(stored, layout.dtype)
+        if isinstance(stored, Sparse):
+            return Tensor(DeferredStorage(lambda: self._sparse(stored, layout, name)), layout)
+        encoding, source = _Encoding.of(stored, layout), self.source
+
+        def read_from(file: Source, place: range | None, label: str) -> Storage:
+            if place is not None and encoding.codes is None:
+                return FileStorage(file.descriptor, label, place.start)
+            if place is None:
+                blocks = _field_blocks(file, stored, encoding, layout.dtype)
+            else:
+                blocks = protobuf.blocks(file, place.start, place.stop)
+            return DeferredStorage(lambda: _decoded(blocks, encoding, layout, name))
+
+        if stored.is_external:
+            path, place = self._external_place(stored, encoding.nbytes)
+            # A model may have a file for each of thousands of tensors.
+            storage = self.opener.owned_by_storage(
+                lambda own: read_from(own.enter_context(Source(path)), place, path)
+            )
+            return Tensor(storage, layout)
+        last = stored.last.get(encoding.field, range(0))
+        is_one_run = encoding.field in _PLAIN_FIELDS and len(last) == encoding.nbytes
+        return Tensor(read_from(source, last if is_one_run else None, name), layout)
+
+    def _sparse(self, stored: Sparse, layout: Layout, name: str) -> Storage:
+        values, indices = (self._tensor(e, name).load() for e in (stored.values, stored.indices))
+        # Each index is a position in C order, or a row of coordinates.
+        axes, shape = (indices.T, layout.shape) if indices.ndim == 2 else ([indices], layout.size)
+        try:
+            positions = np.ravel_multi_index(tuple(axes), shape)
+        except (ValueError, TypeError):
+            raise InputError(f"{name} is damaged: it has an index outside its shape") from None
+        if np.unique(positions).size < positions.size:
+            raise InputError(f"{name} is damaged: it has two values for one index")
+        return SparseStorage(np.ravel(positions), values.ravel())
+
+    def _external_path(self, proto: Proto) -> str:
+        """It may be a link that leads anywhere, as in a cache of downloads."""
         location, model = proto.external.get("location", ""), self.source.path
-        path = os.path.join(os.path.dirname(model), location)
-        # In a cache of downloads, the model and its data are both links into one other folder.
-        homes = os.path.realpath(os.path.dirname(model)), os.path.dirname(os.path.realpath(model))
-        is_plain = location and "\0" not in location and not os.path.isabs(location)
-        if is_plain and ".." not in os.path.normpath(location).split("/"):
-            real = os.path.realpath(path)
-            if any(os.path.commonpath((home, real)) == home for home in homes):
-                return path
-        raise InputError(f"its values are in {location!r}, which is not under the model's folder")
+        name = os.path.normpath(location)
+        if not location or "\0" in name or os.path.isabs(name) or ".." in name.split("/"):
+            raise InputError(
+                f"its values are in {location!r}, which is not under the model's folder"
+            )
+        # A model that is itself a link may have its data beside the link or beside its target.
+        paths = [os.path.join(os.path.dirname(e), name) for e in (model, os.path.realpath(model))]
+        return next(filter(os.path.lexists, paths), paths[0])
 
-    def _external_place(self, proto: _Proto, layout: Layout) -> tuple[str, int]:
+    def _external_place(self, proto: Proto, nbytes: int) -> tuple[str, range]:
         path = self._external_path(proto)
         if not os.path.isfile(path):
             raise InputError(f"its values are in {path}, which is missing")
         offset, length = proto.external.get("offset", "0"), proto.external.get("length")
-        if not offset.isdecimal() or len(offset) > 20 or length not in (None, str(layout.nbytes)):
+        if not offset.isdecimal() or len(offset) > 20 or length not in (None, str(nbytes)):
             raise InputError(f"its offset and length in {path} do not fit its shape")
-        if (end := int(offset) + layout.nbytes) > (size := os.path.getsize(path)):
+        if (end := int(offset) + nbytes) > (size := os.path.getsize(path)):
             raise InputError(f"its values end at byte {end:,} of {path}, which has {size:,}")
-        return path, int(offset)
-
-    def _decoded(self, proto: _Proto, layout: Layout, name: str) -> Storage:
-        number = proto.values_field(layout.dtype)
-        blocks = (
-            block
-            for part in _fields(self.source, proto.start, proto.end)
-            if part.number == number
-            for block in _blocks(self.source, part, layout.dtype)
-        )
-        storage, count = spool(lambda _: next(blocks, b""), layout.nbytes + 1, name, 0, False)
-        if count != layout.nbytes:
-            raise InputError(f"{name} is damaged: it does not hold {layout.size:,} values")
-        return storage
+        return path, range(int(offset), end)
 
 
-def _read_index(source: Source) -> dict[str, _Proto]:
-    graphs, seen, size = [], set(), source.size or 0
-    for each in _fields(source, 0, size):
-        if (each.number, each.wire) == (_DATA_TYPE, _VARINT):  # A model has text there.
-            return {"": _read_proto(source, 0, size)}
-        seen.add((each.number, each.wire))
-        graphs += [each] * ((each.number, each.wire) == (_GRAPH, _BYTES))
-    if not graphs or (_IR_VERSION, _VARINT) not in seen:
-        raise InputError(f"{source.name} is neither an ONNX model nor an ONNX tensor")
-    index: dict[str, _Proto] = {}
-    for each in (part for graph in graphs for part in _fields(source, graph.start, graph.end)):
-        if each.wire != _BYTES or each.number not in (_INITIALISER, _SPARSE_INITIALISER):
-            continue
-        is_sparse = each.number == _SPARSE_INITIALISER
-        values = next(_fields(source, each.start, each.end), each) if is_sparse else each
-        proto = _read_proto(source, values.start, values.end)
-        proto.is_sparse = is_sparse
-        if not proto.name or index.setdefault(proto.name, proto) is not proto:
-            raise _damaged(source, f"an initialiser has no name of its own ({proto.name!r})")
-    return index
+def _dtype_of(name: str) -> tuple[DType | None, str | None]:
+    """With the problem, if the values cannot be read as what they are."""
+    if dtype := find_dtype(_PACKED[name].dtype.name if name in _PACKED else name):
+        return dtype, None
+    return unknown_elements(name, 1 if name == "float8_e8m0" else 0)
 
 
-def _read_proto(source: Source, start: int, end: int) -> _Proto:
-    proto = _Proto(start, end)
-    for each in _fields(source, start, end):
-        if each.number == _DIMS:
-            cursor = Cursor(source, each.start, each.end)
-            while cursor.position < each.end and len(proto.dims) <= MAX_RANK:
-                proto.dims.append(_varint(cursor, source))
-        elif each.number == _DATA_TYPE:
-            proto.kind = each.integer
-        elif each.number == _NAME:
-            proto.name = _text(source, each)
-        elif each.number == _LOCATION:
-            proto.is_external = each.integer == 1
-        elif each.number == _EXTERNAL:
-            pair = {part.number: _text(source, part) for part in _fields(source, *each[2:4])}
-            proto.external[pair.get(1, "")] = pair.get(2, "")
-        elif each.number < _EXTERNAL:
-            before = 0 if each.number == _RAW else proto.nbytes.get(each.number, 0)
-            proto.last[each.number] = each
-            proto.nbytes[each.number] = before + each.end - each.start
-    return proto
+def _bits(codes: HostArray) -> int:
+    return len(codes).bit_length() - 1
 
 
-def _fields(source: Source, start: int, end: int) -> Iterator[_Field]:
-    cursor = Cursor(source, start, end)
-    while cursor.position < end:
-        number, wire = divmod(_varint(cursor, source), 8)
-        if number == 0 or wire not in (_VARINT, _FIXED64, _BYTES, _FIXED32):
-            raise _damaged(source, f"byte {cursor.position - 1:,} starts no field")
-        size = (
-            _varint(cursor, source) if wire == _BYTES else {_FIXED64: 8, _FIXED32: 4}.get(wire, 0)
-        )
-        first = cursor.position
-        integer = _varint(cursor, source) if wire == _VARINT else 0
-        cursor.skip(size)
-        yield _Field(number, wire, first, cursor.position, integer)
+def _field_blocks(source: Source, proto: Proto, how: _Encoding, dtype: DType) -> Iterator[bytes]:
+    """The items of a field that comes in parts or as varints, little-endian."""
+    for part in protobuf.fields(source, proto.start, proto.end):
+        if part.number == how.field and how.field in _PLAIN_FIELDS:
+            yield from part.blocks()
+        elif part.number == how.field:
+            for values in part.varints():
+                items = values != 0 if dtype.kind == "bool" else values
+                yield items.astype(f"<u{how.itemsize}").tobytes()
 
 
-def _varint(cursor: Cursor, source: Source) -> int:
-    value = 0
-    for place in range(_MAX_VARINT_BYTES):
-        (byte,) = cursor.take(1)
-        value |= (byte & 0x7F) << 7 * place
-        if byte < 0x80:
-            return value
-    raise _damaged(source, f"the number before byte {cursor.position:,} has no end")
-
-
-def _text(source: Source, part: _Field) -> str:
-    return Cursor(source, part.start).text(part.end - part.start)
-
-
-def _blocks(source: Source, part: _Field, dtype: DType) -> Iterator[bytes]:
-    """The values of a typed field, as little-endian elements."""
-    cursor = Cursor(source, part.start, part.end)
-    while block := cursor.read(BLOCK_BYTES):
-        if part.number in (_RAW, _FLOATS, _DOUBLES):
-            yield block
-            continue
-        data = np.frombuffer(block, np.uint8)
-        ends = np.flatnonzero(data < 0x80) + 1
-        if not ends.size or np.diff(ends, prepend=0).max() > _MAX_VARINT_BYTES:
-            raise _damaged(source, f"a number before byte {cursor.position:,} has no end")
-        cursor.position -= len(block) - int(ends[-1])
-        values = _varints(data[: ends[-1]], ends)
-        yield (
-            (values != 0 if dtype.kind == "bool" else values)
-            .astype(f"<u{dtype.itemsize}")
-            .tobytes()
-        )
-
-
-def _varints(data: HostArray, ends: HostArray) -> HostArray:
-    lengths = np.diff(ends, prepend=0)
-    places = np.arange(data.size) - np.repeat(ends - lengths, lengths)
-    parts = (data & 0x7F).astype(np.uint64) << (7 * places).astype(np.uint64)
-    values: HostArray = np.bitwise_or.reduceat(parts, ends - lengths)
-    return values
-
-
-def _damaged(source: Source, fault: str) -> InputError:
-    return InputError(f"{source.name} is damaged, or is not ONNX: {fault}")
+def _decoded(blocks: Iterator[bytes], encoding: _Encoding, layout: Layout, name: str) -> Storage:
+    size = encoding.nbytes
+    if (codes := encoding.codes) is not None:
+        shifts = np.arange(0, 8, _bits(codes))
+        of_byte = codes[np.arange(256)[:, None] >> shifts & len(codes) - 1]
+        blocks = (of_byte[np.frombuffer(block, np.uint8)].tobytes() for block in blocks)
+        size *= of_byte[0].nbytes
+    storage, count = spool(lambda _: next(blocks, b""), size + 1, name, 0, False)
+    if count != size:
+        raise InputError(f"{name} is damaged: it does not hold {layout.size:,} values")
+    return storage
