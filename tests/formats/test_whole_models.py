@@ -156,6 +156,17 @@ def test_two_versions_that_link_to_one_index(cli):
     assert mismatches(cli, "a", "b") == ["model.w"]
 
 
+def test_two_versions_that_link_to_one_hdf5_file(cli):
+    with h5py.File("blob", "w") as file:
+        file["own"], file["x"] = X, h5py.ExternalLink("data.h5", "x")
+    for folder, x in (("a", X), ("b", -X)):
+        save(f"{folder}/data.h5", {"x": x})
+        os.symlink("../blob", f"{folder}/m.h5")
+    assert cli("compare", "a/m.h5:own", "b/m.h5:own").code == 0
+    outcome = cli("compare", "a/m.h5", "b/m.h5")
+    assert outcome.code == 2 and "Replace the link" in outcome.stderr
+
+
 @pytest.fixture
 def few_descriptors():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

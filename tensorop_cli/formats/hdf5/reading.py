@@ -86,6 +86,12 @@ class Hdf5File(Container):
         self._dimensions = dimensions.Dimensions()
         self.records_order = bool(self._root.get_create_plist().get_link_creation_order())
         self.status = os.fstat(self._file.id.get_vfd_handle())
+        self._folder = os.path.realpath(os.path.dirname(source.path))
+        # HDF5 opens a file once, and follows its links from the folder of the first name.
+        self._first_folder: str = next(
+            (e._first_folder for e in _open_in_thread() if os.path.samestat(e.status, self.status)),
+            self._folder,
+        )
         _open_in_thread().add(self)
 
     def places_behind(self, key: str) -> Iterator[tuple[str, str]]:
@@ -137,6 +143,13 @@ class Hdf5File(Container):
 
     def storage(self, entry: Entry, view: Layout) -> Storage:
         name = f"{self.source.path}:{entry.key}"
+        if self._folder != self._first_folder and any(
+            path != os.path.realpath(self.source.path) for path, _ in self.places_behind(entry.key)
+        ):
+            raise InputError(
+                f"{name} lies in another file, which HDF5 would look for in {self._first_folder}",
+                f"{self.source.path} is also open from there. Replace the link with a copy.",
+            )
         try:
             return dataset_storage(self._root, entry, name, self.opener.memory)
         except InputError:
