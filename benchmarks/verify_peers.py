@@ -29,7 +29,7 @@ def liger_kernels():
 
     def few(x):
         if x.dim() > 1 and len(x) > MOST_ROWS_INTERPRETED:
-            raise TimeoutError("too many rows for the interpreter")
+            raise NotImplementedError("too many rows for the interpreter")
         return x
 
     def layernorm(x, weight, bias, eps):
@@ -65,7 +65,7 @@ def liger_kernels():
 
 
 PEERS = {
-    "torch": (torch_kernels, {"framework": "torch"}),
+    "torch": (torch_kernels, {"framework": "torch", "declines": ValueError}),
     "jax": (jax_kernels, {"framework": "jax"}),
     "liger": (liger_kernels, {"framework": "torch", "dtypes": ["f32", "f16"]}),
 }

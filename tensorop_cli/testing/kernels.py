@@ -15,13 +15,17 @@ from tensorop_cli.verification.run import run_verify
 
 def verify(
     op: str,
-    kernel: Callable[..., Any],
+    kernel: Callable[..., Any] | str,
     *,
     framework: Literal["numpy", "torch", "jax", "cupy"] = "numpy",
     dtypes: Iterable[Any] | None = None,
     device: Any = None,
     widths: Iterable[int] | None = None,
     may_change: Iterable[str] = (),
+    declines: type[Exception] | str | Iterable[type[Exception] | str] = (),
+    max_elements: int | None = None,
+    timeout: float | None = None,
+    isolate: bool = True,
     seed: int = 0,
     strict: bool = False,
     output: str | os.PathLike[str] | None = None,
@@ -34,10 +38,15 @@ def verify(
     """Calls a kernel on inputs that kernels get wrong, and shrinks and diagnoses what fails.
 
     The kernel is given x, and those of the op's keywords that its signature names. It returns
-    the main output, a tuple in the op's order, or a dict. By raising it declines an input.
+    the main output, a tuple in the op's order, or a dict. As "FILE.py:FUNCTION" or
+    "MODULE:FUNCTION" it runs in a process of its own, which it may crash on any device.
 
     widths: The only lengths of row to try.
     may_change: The inputs that the kernel is meant to overwrite.
+    declines: The exceptions by which it refuses an input, besides NotImplementedError.
+    max_elements: No larger input is tried.
+    timeout: In seconds. No input is begun after it, and a call that takes so long is a failure.
+    isolate: Whether a function is first run in a fork, where that is safe, in case it crashes.
     strict: A declined input or a warning is a mismatch.
     output: A container for the first failing input. With `force`, its tensors are replaced.
     params: The op's parameters that are to have one value, as for a kernel that builds it in.
@@ -52,6 +61,10 @@ def verify(
             "device": None if device is None else str(device),
             "width": _listed(widths),
             "may_change": _listed(may_change),
+            "declines": _listed(declines),
+            "max_elements": max_elements,
+            "timeout": timeout,
+            "isolate": isolate,
             "seed": seed,
             "strict": strict,
             "output": output and os.fspath(output),

@@ -1,40 +1,36 @@
-"""What `verify` is asked, and what it finds. This imports no NumPy."""
+"""What a hunt for a kernel's faults is asked, and what it finds. This imports no NumPy."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from tensorop_cli.check.results import Cause
-from tensorop_cli.check.tolerance import Tolerance
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.records import Record
-from tensorop_cli.engine.settings import Settings
 from tensorop_cli.jobs.op_result import Checked
 from tensorop_cli.jobs.result import Described
-from tensorop_cli.ops.op import Op
 
 
-class VerifyJob(NamedTuple):
-    op: Op
-    kernel: Callable[..., Any]
-    fixed: Mapping[str, object]
-    """The parameters that have one value throughout."""
+class HuntJob(NamedTuple):
+    """All that does not depend on what the kernel computes."""
+
+    kernel: Callable[..., Any] | str
+    """`FILE.py:FUNCTION` or `MODULE:FUNCTION` is loaded in a process of its own."""
     framework: str
     dtypes: tuple[DType, ...]
     device: str | None
-    widths: tuple[int, ...]
-    """If any, no other is tried."""
     may_change: tuple[str, ...]
+    declines: tuple[type[Exception] | str, ...]
+    """Besides NotImplementedError."""
+    max_elements: int | None
+    timeout: float | None
+    isolate: bool
     seed: int
     strict: bool
-    tolerance: Tolerance
-    output: str | None
-    force: bool
-    settings: Settings
 
 
 class Tried(NamedTuple):
-    """One input. `reason` is what the kernel raised, or the cause that its failure is put under."""
+    """One input. `reason` is why it was declined, or the cause that its failure is put under."""
 
     name: str
     group: str
@@ -43,6 +39,7 @@ class Tried(NamedTuple):
     shape: Shape
     outcome: Literal["ok", "mismatch", "declined"]
     reason: str | None
+    evidence: str | None
     seconds: float
 
 
@@ -70,6 +67,8 @@ class Verified(NamedTuple):
     match: bool
     tried: list[Tried]
     not_tried: list[str]
+    left_out: dict[str, str]
+    """Why, for each input that a limit kept from being tried. `not_tried` sums them up."""
     findings: list[Finding]
     saved: Saved | None
     timing: dict[str, float]

@@ -11,7 +11,8 @@ from tensorop_cli.jobs.probe import write_tensors
 from tensorop_cli.store.targets import resolve_targets
 from tensorop_cli.store.transaction import Transaction
 from tensorop_cli.verification.attempt import Attempt
-from tensorop_cli.verification.job import Saved, VerifyJob
+from tensorop_cli.verification.job import Saved
+from tensorop_cli.verification.op_job import VerifyJob
 from tensorop_cli.verification.trials import Trial
 
 
@@ -32,10 +33,10 @@ def check_output(job: VerifyJob) -> None:
 
 
 def save(
-    job: VerifyJob, trial: Trial, attempt: Attempt, runtime: Runtime, warnings: list[str]
+    job: VerifyJob, trial: Trial, attempt: Attempt, runtime: Runtime, warnings: dict[str, None]
 ) -> Saved:
     assert job.output is not None
-    tensors, slices = dict(attempt.inputs.tensors), {}
+    tensors, slices = dict(attempt.question.call.tensors), {}
     if trial.view:
         name, view = trial.view
         dtype, shape, strides, _ = tensors[name].layout
@@ -43,12 +44,12 @@ def save(
             tensors[name] = tensors[name].view(Layout.dense(dtype, view.base(shape)))
             slices[name] = view.slice
         else:
-            warnings.append(f"the saved {name} is dense: the kernel had it with strides {strides}")
+            warnings[f"the saved {name} is dense: the kernel had it with strides {strides}"] = None
     outputs = {_key(name): each for name, each in attempt.outputs.items()}
     refs, more = write_tensors(
         tensors | outputs, job.output, job.force, "verify", job.op.name, runtime
     )
-    warnings += more
+    warnings |= dict.fromkeys(more)
     words = ["tensorop", job.op.name]
     for name in tensors:
         words += [flag_of(name)] * (name != "x") + [refs[name] + slices.get(name, "")]

@@ -1,7 +1,7 @@
 """The inputs to try on a kernel, made from the op's declaration."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,8 +21,7 @@ from tensorop_cli.jobs.run_op import run_op
 from tensorop_cli.ops.step import Step
 from tensorop_cli.tensors.memory import array_tensor
 from tensorop_cli.tensors.tensor import HostArray, Tensor
-from tensorop_cli.verification.job import VerifyJob
-from tensorop_cli.verification.kernel import BoundKernel
+from tensorop_cli.verification.op_job import VerifyJob
 from tensorop_cli.verification.views import VIEWS, View, as_view
 
 # Around the sizes of vectors, warps and blocks, and some that models have.
@@ -33,6 +32,8 @@ WIDTHS = sorted(
 # Past 65,535, which is the limit of a CUDA grid's second axis and of 16-bit indices.
 MANY_ROWS = 65_539
 _MOST_ELEMENTS = 1 << 23
+_LEAST_PLAIN_WIDTH = 8
+_GROWTH_WITH_RANK = 6
 
 
 class Trial(NamedTuple):
@@ -51,6 +52,10 @@ class Trial(NamedTuple):
     def name(self) -> str:
         return f"{self.dtype.short} {self.group} {self.detail}"
 
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
 
 class TrialInputs(NamedTuple):
     inferred: InferredStep
@@ -60,11 +65,13 @@ class TrialInputs(NamedTuple):
 
 
 class Trials:
-    def __init__(self, job: VerifyJob, kernel: BoundKernel, runtime: Runtime) -> None:
-        self._job, self._kernel, self._runtime = job, kernel, runtime
-        self._free = [
-            p for p in job.op.params if p.name in kernel.named and p.name not in job.fixed
-        ]
+    """`named` are the op's keywords that the kernel takes, and `optional` default to None."""
+
+    def __init__(
+        self, job: VerifyJob, named: Collection[str], optional: Collection[str], runtime: Runtime
+    ) -> None:
+        self._job, self._named, self._optional, self._runtime = job, named, optional, runtime
+        self._free = [p for p in job.op.params if p.name in named and p.name not in job.fixed]
         self._params = {p.name: p.tries[0] for p in self._free if p.tries} | dict(job.fixed)
         self.not_tried: dict[str, None] = {}
 
@@ -106,7 +113,21 @@ class Trials:
         others = [usual._replace(shape=each.shape) for each in op.samples]
         others += [usual._replace(shape=_multiple_of(op.probe_shape, self._params))]
         first = next(filter(self._is_inferred, [usual, *others]), usual)
-        return self._spread(self._resized(first, widths[0])) if widths else first
+        return self._limited(self._spread(self._resized(first, widths[0])) if widths else first)
+
+    def _limited(self, first: Trial) -> Trial:
+        """Within `max_elements`, and if possible so far within that its other ranks are too."""
+        most = self._job.hunt.max_elements
+        if most is None or not self._is_inferred(first):
+            return first
+        halved = (self._designer(first).rows.width >> power for power in range(20))
+        widths = sorted(self._job.widths, reverse=True) or [
+            width for width in halved if width >= _LEAST_PLAIN_WIDTH
+        ]
+        smaller = (self._spread(self._resized(first, width, 3)) for width in widths)
+        options = [first, *filter(self.fits, smaller)]
+        roomy = (each for each in options if each.elements * _GROWTH_WITH_RANK <= most)
+        return next(roomy, min(options, key=lambda each: each.elements))
 
     def _is_inferred(self, trial: Trial) -> bool:
         try:
@@ -132,7 +153,7 @@ class Trials:
             if count not in trial.shape and not self._job.widths:
                 # The rows are the channels, so it is the samples that grow.
                 trial = trial._replace(shape=(count, *trial.shape[1:]))
-            if math.prod(trial.shape) <= _MOST_ELEMENTS:
+            if trial.elements <= _MOST_ELEMENTS:
                 yield trial
             else:
                 self.not_tried[f"{count:,} rows, which at width {width:,} are too large"] = None
@@ -157,7 +178,7 @@ class Trials:
 
     def _omissions(self, first: Trial) -> Iterator[Trial]:
         sides = [side.name for side in self._job.op.inputs if not side.required]
-        names = [name for name in sides if name in self._kernel.optional]
+        names = [name for name in sides if name in self._optional]
         # Some come only in pairs.
         for without in filter(None, (*zip(names), *pairwise(names), tuple(names))):
             yield first._replace(group="without", detail=" and ".join(without), without=without)
@@ -165,8 +186,9 @@ class Trials:
     def _views(self, first: Trial) -> Iterator[Trial]:
         for name, tensor in self._designed(first, self._designer(first)).items():
             for view in VIEWS:
-                # An input that is also an output may be written to, which an expanded one cannot.
-                is_writable = view.name != "expanded" or name not in self._job.op.outputs
+                # An expanded input cannot be written to.
+                is_written = name in (*self._job.op.outputs, *self._job.hunt.may_change)
+                is_writable = view.name != "expanded" or not is_written
                 if len(tensor.layout.shape) >= view.least_rank and is_writable:
                     detail = f"{view.name} {name}"
                     if (taken := view.of(tensor.layout)).contiguous and not taken.offset:
@@ -211,10 +233,10 @@ class Trials:
 
     def _sides(self, trial: Trial) -> list[str]:
         names = (side.name for side in self._job.op.inputs)
-        return [name for name in names if name in self._kernel.named and name not in trial.without]
+        return [name for name in names if name in self._named and name not in trial.without]
 
     def _designed(self, trial: Trial, designer: Designer) -> dict[str, Tensor]:
-        aim = trial.aim._replace(values=partial(_seeded, trial.aim.values, self._job.seed))
+        aim = trial.aim._replace(values=partial(_seeded, trial.aim.values, self._job.hunt.seed))
         return designer.tensors(aim, designer.rows)
 
 

@@ -19,7 +19,10 @@ def brief(monkeypatch):
 
 @pytest.mark.parametrize("op", [name for name in OPS if name in torch_kernels()])
 def test_pytorch_is_sound_in_float32(op):
-    verify(op, torch_kernels()[op], framework="torch", dtypes=[torch.float32]).assert_match()
+    # Its instance_norm refuses a single pixel with a ValueError.
+    declines = [ValueError] * (op == "instancenorm")
+    kernel = torch_kernels()[op]
+    verify(op, kernel, framework="torch", dtypes=[torch.float32], declines=declines).assert_match()
 
 
 def test_outputs_that_update_an_input_are_checked():

@@ -1,6 +1,7 @@
 """`verify` on NumPy kernels, each with one planted fault."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -25,7 +26,7 @@ def brief(monkeypatch):
 
 
 def hunt(kernel, **more):
-    return verify("rmsnorm", kernel, **{"dtypes": ["f32"]} | more)
+    return verify("rmsnorm", kernel, **{"dtypes": ["f32"], "isolate": False} | more)
 
 
 def failed(report):
@@ -130,15 +131,68 @@ def test_a_wrong_result_gets_a_clear_report(brief, result, message):
 
 def picky(x, weight, eps):
     if x.shape[-1] % 8:
-        raise ValueError(f"{x.shape[-1]} is no multiple of 8")
+        raise NotImplementedError(f"{x.shape[-1]} is no multiple of 8")
     return sound(x, weight, eps)
 
 
-def test_declining_fails_only_when_strict_or_always(brief):
+def test_declining_fails_only_when_strict(brief):
     report = hunt(picky)
     assert report.match and str(report).count("is no multiple of 8") == 1
     assert not hunt(picky, strict=True).match
-    assert not hunt(lambda x: 1 / 0).match
+
+
+def raising(error, when):
+    def kernel(x, weight, eps):
+        if when(x):
+            raise error("no")
+        return sound(x, weight, eps)
+
+    return kernel
+
+
+@pytest.mark.parametrize("error", [IndexError, AssertionError, MemoryError, SystemExit])
+def test_any_other_exception_is_a_failure(brief, error):
+    report = hunt(raising(error, lambda x: x.shape[-1] > 1024))
+    (cause,) = report.causes
+    assert cause.id == "raised" and f"{error.__name__}: no (test_verify.py" in cause.evidence
+    assert report.record["findings"][0]["inputs"]["x"]["shape"] == [2, 1025]
+
+
+@pytest.mark.parametrize("declines", [LookupError, (OSError, IndexError), "IndexError"])
+def test_a_named_exception_declines(brief, declines):
+    assert hunt(raising(IndexError, lambda x: x.ndim > 2), declines=declines).match
+    assert not hunt(raising(TypeError, lambda x: x.ndim > 2), declines=declines, widths=[8]).match
+
+
+@pytest.mark.parametrize(
+    "when", [lambda x: True, lambda x: x.shape[-1] == 768, lambda x: x.dtype == np.float16]
+)
+def test_the_plain_input_of_each_dtype_cannot_be_declined(brief, when):
+    report = hunt(raising(NotImplementedError, when), dtypes=["f32", "f16"])
+    assert not report.match and "declined the plain input" in report.causes[0].evidence
+
+
+def test_an_error_that_lasts_is_not_shrunk(brief):
+    widths = []
+
+    def spoilt(x):
+        widths.append(x.shape[-1])
+        return 1025 in widths
+
+    (finding,) = hunt(raising(RuntimeError, spoilt)).record["findings"]
+    assert finding["inputs"]["x"]["shape"][-1] == 1025
+
+
+@pytest.mark.parametrize("step", [-1, 1])
+def test_a_write_beside_an_input_is_found(brief, step):
+    def kernel(x, weight, eps):
+        y = sound(x, weight, eps)
+        if weight.flags.c_contiguous:
+            np.lib.stride_tricks.as_strided(weight[::step], (len(weight) + 1,), (4 * step,))[-1] = 0
+        return y
+
+    (cause,) = hunt(kernel, may_change=["weight"], widths=[8]).causes
+    assert ("past the end" if step > 0 else "before the start") in cause.evidence
 
 
 def test_a_wider_result_is_a_warning(brief):
@@ -167,6 +221,50 @@ def test_the_signature_decides_what_is_passed(brief):
         verify("rmsnorm-backward", lambda x: x)
 
 
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [
+        ("rmsnorm", lambda x, eps, gamma=None: x),
+        ("rmsnorm", lambda x, eps, *, gamma=1: x),
+        ("rmsnorm", lambda x, weight, epsilon=1e-5: x),
+        ("layernorm", lambda x, weight, eps, beta=None: x),
+        ("softmax", lambda x, axis=-1: x),
+    ],
+)
+def test_a_parameter_that_would_never_be_filled_is_an_error(op, kernel):
+    with pytest.raises(InputError, match=r"only be tried as .*\nName its parameters x, "):
+        verify(op, kernel)
+
+
+def test_a_parameter_that_is_bound_or_stated_is_no_error(brief):
+    def kernel(x, weight, epsilon=1e-3, out=None, fast=False):
+        return sound(x, weight, epsilon)
+
+    assert hunt(partial(kernel, epsilon=1e-5), widths=[8]).match
+    assert hunt(kernel, eps=1e-3, widths=[8]).match
+
+
+def test_an_input_that_the_kernel_does_not_name_is_listed(brief):
+    report = hunt(lambda x, eps, **others: sound(x, 1, eps), widths=[8])
+    assert report.match and "weight, which the kernel does not name" in report.record["not_tried"]
+
+
+@pytest.mark.parametrize("op", ["rmsnorm", "groupnorm", "batchnorm"])
+@pytest.mark.parametrize("most", [300, 7000])
+def test_no_input_is_over_the_limit(op, most):
+    sizes = []
+    report = verify(op, lambda x: sizes.append(x.size), dtypes=["f32"], max_elements=most)
+    assert most / 4 < max(sizes) <= most and "f32 rows 65539" in report.record["left_out"]
+    assert f"over the limit of {most:,} elements" in str(report)
+
+
+def test_a_limit_on_size_still_finds_a_fault_or_is_an_error():
+    assert hunt(sound, max_elements=300).match
+    assert hunt(pads, max_elements=300).causes[0].id == "padding-counted"
+    with pytest.raises(InputError, match="leaves nothing to try"):
+        hunt(sound, max_elements=1)
+
+
 def test_the_seed_decides_the_inputs(brief):
     def inputs(seed):
         seen = []
@@ -180,8 +278,12 @@ KERNELS = """
 import numpy as np
 print("loading")
 
+class Narrow(Exception):
+    pass
+
 def sound(x, eps):
-    assert x.shape[-1] > 1, "too narrow"
+    if x.shape[-1] == 1:
+        raise Narrow("too narrow")
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
 
 def dense(x, eps):
@@ -194,7 +296,9 @@ def dense(x, eps):
 def command(cli, brief, monkeypatch):
     monkeypatch.syspath_prepend(".")
     Path("my_kernels.py").write_text(KERNELS)
-    return lambda kernel, *flags: cli("verify", "rmsnorm", kernel, "--dtype", "f32", *flags)
+    return lambda kernel, *flags: cli(
+        "verify", "rmsnorm", kernel, "--dtype", "f32", "--declines", "Narrow", *flags
+    )
 
 
 @pytest.mark.parametrize(
@@ -225,7 +329,8 @@ def test_a_saved_view_holds_the_values_that_the_kernel_had(cli, brief, monkeypat
     seen = []
 
     def kernel(x):
-        assert x.ndim == 4
+        if x.ndim != 4:
+            raise NotImplementedError
         wide = x.astype("f8")
         centred = wide - wide.mean((2, 3), keepdims=True)
         y = centred / np.sqrt((centred**2).mean((2, 3), keepdims=True) + 1e-5)
@@ -234,7 +339,7 @@ def test_a_saved_view_holds_the_values_that_the_kernel_had(cli, brief, monkeypat
             y = np.asfortranarray(2 * y + 1)
         return y.astype(x.dtype)
 
-    report = verify("instancenorm", kernel, dtypes=["f32"], output=file)
+    report = verify("instancenorm", kernel, dtypes=["f32"], output=file, isolate=False)
     words = shlex.split(report.record["saved"]["command"])[1:]
     again = cli(*words, "--json").record["check"]["y"]
     assert again["max_abs"] == report.record["findings"][0]["check"]["y"]["max_abs"]
@@ -270,10 +375,12 @@ def test_strides_within_the_storage_are_preferred():
         ("my_kernels.py", "names no kernel"),
         ("absent.py:f", "no such file"),
         ("absent:f", "ModuleNotFoundError"),
-        ("my_kernels.py:other", "It has sound and dense"),
+        ("my_kernels.py:other", "It has Narrow, sound and dense"),
         ("my_kernels.py:np", "cannot be called"),
         ("my_kernels.py:sound --device cuda", "--device"),
         ("my_kernels.py:sound --width 0", "--width"),
+        ("my_kernels.py:sound --timeout 0", "--timeout"),
+        ("my_kernels.py:sound --declines Wide", "not a type of exception"),
         ("my_kernels.py:sound --groups 2", "has no --groups"),
         ("my_kernels.py:sound --axis 7", "out of range"),
         ("my_kernels.py:sound --may-change y", "no input 'y'"),

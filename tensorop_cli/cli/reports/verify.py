@@ -25,13 +25,15 @@ def report(found: Verified) -> Report:
         yield facts(_finding(found.op, each))
     if found.saved:
         yield ""
-        yield printable(f"wrote {found.saved.output}, with the first fault's input. To repeat it:")
-        yield printable_command(shlex.split(found.saved.command))
+        words = shlex.split(found.saved.command)
+        purpose = "To repeat it" if "--check" in words else "To compute the right outputs"
+        yield printable(f"wrote {found.saved.output}, with the first fault's input. {purpose}:")
+        yield printable_command(words)
 
 
 def _headline(found: Verified) -> str:
-    outcomes = [each.outcome for each in found.tried]
-    words = {"mismatch": "failed", "declined": "declined", "ok": "passed"}
+    outcomes = [*(each.outcome for each in found.tried), *["left out"] * len(found.left_out)]
+    words = {"mismatch": "failed", "declined": "declined", "ok": "passed", "left out": "not tried"}
     counts = [f"{outcomes.count(key):,} {word}" for key, word in words.items() if key in outcomes]
     dtypes = format_list(dict.fromkeys(each.dtype for each in found.tried))
     inputs, seconds = plural(len(outcomes), "input"), format_seconds(found.timing["total_s"])
