@@ -90,7 +90,6 @@ class Caller(ExitStack):
                 self._process = process = NewProcess(self._job)
                 stack.callback(process.close)
                 self.signature = process.load()
-                stack.push(lambda error, *_: None if error else process.finish())
             else:
                 kernel = LoadedKernel(self._job)
                 self.signature = kernel.signature
@@ -115,6 +114,10 @@ class Caller(ExitStack):
             # A crash may not happen again, and must be reported all the same.
             self._process, self._fatal[name] = self._fork, calls[-1]
         return None
+
+    def finish(self) -> Cause | None:
+        """Ends the kernel's own process, and gives the crash if that was one."""
+        return self._process.finish() if isinstance(self._process, NewProcess) else None
 
     def is_known_fatal(self, name: str) -> bool:
         return name in self._fatal

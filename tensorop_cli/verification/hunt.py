@@ -1,6 +1,6 @@
 """Trying every input on a kernel, then diagnosing and shrinking what failed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from time import perf_counter
@@ -16,7 +16,7 @@ from tensorop_cli.jobs.result import Described, Result, result
 from tensorop_cli.verification.attempt import Attempt, Caller, Question
 from tensorop_cli.verification.isolation import CRASHED, ForkUnusable
 from tensorop_cli.verification.job import Finding, HuntJob, Saved, Tried, Verified
-from tensorop_cli.verification.limits import Clock
+from tensorop_cli.verification.limits import TIMED_OUT, Clock
 
 SMALLER_SIZES = sorted({2**power + step for power in range(1, 17) for step in (0, 1)})
 """To shrink an axis to. Faults begin at a power of two, or just past one."""
@@ -102,6 +102,9 @@ def run_hunt(
     start, hunt = perf_counter(), _Hunt(job, specification, caller)
     tried = hunt.try_all(progress)
     failures = hunt.shrunk_failures()
+    if (crash := caller.finish()) and not failures:
+        failures = [hunt.blame_last(crash)]
+        tried[-1] = tried[-1]._replace(outcome="mismatch", reason=crash.id, evidence=crash.evidence)
     saved = specification.save(*failures[0]) if failures else None
     warnings = list(specification.warnings)
     if hunt.untried_for_time and not failures:
@@ -136,7 +139,7 @@ class _Hunt(Generic[_Trial]):
         self._job, self._specification, self._caller = job, specification, caller
         self._diagnosed: list[_Failure[_Trial]] = []
         self._passed: _Trial | None = None
-        self._crashes = 0
+        self._faults = Counter[str | None]()
         self._kept: dict[str, Question] = {}
         self.left_out: dict[str, str] = {}
         self.untried_for_time = 0
@@ -171,9 +174,14 @@ class _Hunt(Generic[_Trial]):
             if not any(name in other.ids for other in chosen for name in each.ids):
                 chosen.append(each)
         with suppress(ForkUnusable):
-            if chosen and not self._clock.is_over and not self._is_spoilt():
+            has_time = not (self._clock.is_over or self._faults[TIMED_OUT])
+            if chosen and has_time and not self._is_spoilt():
                 return list(map(self._shrunk, chosen))
         return chosen
+
+    def blame_last(self, cause: Cause) -> _Failure[_Trial]:
+        last = [each for each in self._planned if each.name not in self.left_out][-1]
+        return _Failure(last, Attempt(self._specification.question(last), misconduct=cause))
 
     def _within_limits(self, planned: Sequence[_Trial]) -> list[_Trial]:
         most = self._job.max_elements or max(each.elements for each in planned)
@@ -204,7 +212,9 @@ class _Hunt(Generic[_Trial]):
                 clock.note(self._size(trial), seconds)
 
     def _objection(self, trial: _Trial) -> str | None:
-        if self._crashes >= _MOST_CRASHES:
+        if self._faults[TIMED_OUT]:
+            return "the hunt stops after a hang"
+        if self._faults[CRASHED] >= _MOST_CRASHES:
             return f"the hunt stops after {_MOST_CRASHES} crashes"
         objection = self._clock.objection(self._size(trial))
         self.untried_for_time += bool(objection)
@@ -218,7 +228,7 @@ class _Hunt(Generic[_Trial]):
         question = self._kept.pop(trial.name, None) or self._specification.question(trial)
         attempt = self._caller.attempt(trial.name, question)
         self._clock.note(self._size(trial), attempt.seconds_a_call)
-        self._crashes += attempt.fault == CRASHED
+        self._faults[attempt.fault] += 1
         head = trial.name, trial.group, trial.detail, trial.dtype, trial.shape
         if attempt.declined and trial in self._plain:
             attempt = Attempt(attempt.question, misconduct=_plain_declined(attempt.declined))

@@ -15,10 +15,11 @@ from tensorop_cli.verification.limits import timed_out
 GRACE_SECONDS = 30
 """After the timeout, for a call that no signal can interrupt. Then the process is ended."""
 
-# It outlives this process, and so can speak after any kind of death.
+# It outlives this process, and so can speak after any kind of death. Memory that a kernel has
+# spoilt may end the process after the call has returned.
 _WITNESS = """
 while IFS= read -r line; do last=$line; done
-[ -z "$last" ] || printf 'verify: the kernel crashed or hung on the input %s\\n' "$last" >&2
+[ -z "$last" ] || printf 'verify: the process died during or after the input %s\\n' "$last" >&2
 """
 
 
@@ -39,20 +40,15 @@ class ThisProcess(ExitStack):
     def call(self, name: str, call: KernelCall) -> Called:
         # pytest loses what the witness prints, but shows the stack of a crash.
         named = FunctionType(_call.__code__.replace(co_name=f"the input {name}"), {})
-        self._tell(name)
+        assert self._witness.stdin is not None
+        with suppress(BrokenPipeError):
+            self._witness.stdin.write(f"{name}\n".encode(errors="replace"))
         try:
             with _limited(self._timeout) if self._timeout else ExitStack():
                 called: Called = named(self._kernel, call)
         except _TimeIsUp:
             return Called(fault=timed_out(self._timeout or 0))
-        finally:
-            self._tell("")
         return called
-
-    def _tell(self, name: str) -> None:
-        assert self._witness.stdin is not None
-        with suppress(BrokenPipeError):
-            self._witness.stdin.write(f"{name}\n".encode(errors="replace"))
 
 
 def _call(kernel: LoadedKernel, call: KernelCall) -> Called:

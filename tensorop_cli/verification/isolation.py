@@ -121,11 +121,16 @@ class NewProcess(KernelProcess):
         self._start()
         return self.signature
 
-    def finish(self) -> None:
-        """Lets the kernel's exit handlers run, such as a profiler's."""
-        if self._pid and self._connection:
-            self._connection.close()
-            self._exit_code()
+    def finish(self) -> Cause | None:
+        """Lets the kernel's exit handlers run. Memory that it has spoilt may only show now."""
+        if not (self._pid and self._connection):
+            return None
+        self._connection.close()
+        code = self._exit_code()
+        if code >= 0 or code == -signal.SIGKILL:  # That is ours, for one that would not end.
+            return None
+        cause = self._crash(code)
+        return cause._replace(evidence=f"{cause.evidence} as it ended, after the last input")
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()

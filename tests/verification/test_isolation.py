@@ -85,6 +85,12 @@ def test_a_crash_while_loading_is_an_error(cli):
     assert done.code == 2 and "exited with code 0" in done.stderr
 
 
+def test_a_crash_as_the_process_ends_counts(cli):
+    Path("k.py").write_text(f"{KERNELS}\nimport atexit; atexit.register(os.abort)")
+    done = cli("verify", "softmax", "k.py:sound", *FLAGS)
+    assert done.code == 1 and "1 failed" in done.stdout and "as it ended" in done.stdout
+
+
 def test_a_crash_that_does_not_happen_again_still_counts(kernels):
     def kernel(x):
         if not os.path.exists("once"):
@@ -141,5 +147,5 @@ def test_without_isolation_the_input_is_still_named(kernels):
     code = "import k; from tensorop_cli.testing import verify\n"
     code += f"verify('softmax', k.aborts, isolate=False, **{FEW})"
     done = subprocess.run([sys.executable, "-X", "faulthandler", "-c", code], capture_output=True)
-    assert b"hung on the input f32 rank 3" in done.stderr
+    assert b"during or after the input f32 rank 3" in done.stderr
     assert b"in the input f32 rank 3" in done.stderr
