@@ -1,1 +1,1 @@
-"""Finding the first bad layer in a trace."""
+"""BadResult the first bad layer in a trace."""

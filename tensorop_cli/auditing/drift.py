@@ -1,7 +1,7 @@
 """How far one tensor is from another, and how far it may be."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -17,12 +17,19 @@ from tensorop_cli.tensors.tensor import HostArray, Tensor
 
 _TILE = 1 << 15
 _BINADES = 2200
+_MOST_COLUMNS = 1 << 20
+# With fewer rows, a column's drift is too much a matter of chance.
+_FEWEST_ROWS = 4
+# Rounding before a ReLU may turn a row into zeros, if it had fewer values than this.
+_FEWEST_LOST = 8
 # A row counts for at most 2^this typical ones.
 _LARGEST_ROW = 4
 # Rows are counted by their drift in these steps, so that memory does not grow with them.
 _LEVELS = np.geomspace(1e-9, 1, 200)
 # Long sums and libraries' exp and erf leave float32 several roundings off.
 LEAST_ROUNDING = 2.0**-20
+# Two tensors within this drift are taken for the same value, whatever their names.
+NEAR = 0.5
 
 
 class Drift(NamedTuple):
@@ -46,6 +53,14 @@ class Drift(NamedTuple):
     """Integers have this in place of those two: the share of their values that one row holds."""
     only_in_reference: int = 0
     """Of the values that are `not_finite`, those where the port's is finite."""
+    worst_column: float = 0.0
+    """Along the last axis, with a value counted as no smaller than a typical one."""
+    blank_rows: int = 0
+    """Those that are all zeros in the port, and of a typical size in the reference."""
+
+    @property
+    def worst_part(self) -> float:
+        return max(self.worst_row, self.worst_column)
 
     @property
     def rounding(self) -> float:
@@ -77,6 +92,14 @@ def aligned(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor] | None:
     return got.view(first), want.view(second)
 
 
+def last_position(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Likewise, for a port that gives only the last position of each sequence."""
+    shape = want.layout.shape
+    if len(shape) != 3 or shape[1] < 2 or got.layout.shape[-1:] != shape[-1:]:
+        return None
+    return aligned(got, want.tile(((0, shape[0]), (shape[1] - 1, 1), (0, shape[2]))))
+
+
 def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Drift:
     """The two have one shape, as has `ignored`, which is True in the rows that do not count."""
     if _kind(want.layout.dtype) == "int":
@@ -90,6 +113,7 @@ def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Dri
     # By the binade of each row's squared norm: rows, elements, and sums of products.
     sums, not_finite, only_in_reference = np.zeros((5, _BINADES)), 0, 0
     largest_errors, rows_within = np.zeros(_BINADES), np.zeros(len(_LEVELS) + 1)
+    columns, blank = _Columns(want), np.zeros(_BINADES)
     for box in _tiles(want.layout.shape):
         values, wanted = _rows(got, box), _rows(want, box)
         if ignored is not None:
@@ -114,6 +138,10 @@ def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Dri
         np.maximum.at(largest_errors, binades, squares)
         levels = np.searchsorted(_LEVELS, np.sqrt(squares / np.maximum(norms, 1e-200)))
         rows_within += np.bincount(levels, minlength=len(rows_within))
+        columns.add(box, errors, wanted, norms)
+        is_blank = ~values.any(axis=1)
+        is_dense = np.count_nonzero(wanted[is_blank], axis=1) >= _FEWEST_LOST
+        blank += np.bincount(binades[is_blank][is_dense], minlength=_BINADES)
         sums += [np.bincount(binades, each, _BINADES) for each in terms]
     typical = np.searchsorted(np.cumsum(sums[0]), sums[0].sum() / 2)
     scales = 2.0 ** np.minimum(typical + _LARGEST_ROW - np.arange(_BINADES), 0)
@@ -132,25 +160,64 @@ def drift_of(got: Tensor, want: Tensor, ignored: HostArray | None = None) -> Dri
         float(_LEVELS[most]) if most < len(_LEVELS) and not not_finite else math.inf,
         math.sqrt(worst),
         only_in_reference=only_in_reference,
+        worst_column=columns.worst(),
+        blank_rows=int(blank[max(typical - _LARGEST_ROW, 0) :].sum()),
     )
+
+
+class _Columns:
+    """Each column's relative errors, averaged as roots so that a few rows count for little."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        width, is_real = tensor.layout.shape[-1], tensor.layout.dtype.is_float
+        counts = is_real and width <= min(_MOST_COLUMNS, tensor.layout.size // _FEWEST_ROWS)
+        self._roots, self._rows = np.zeros((2, width * counts))
+
+    def add(self, box: Box, errors: HostArray, wanted: HostArray, norms: HostArray) -> None:
+        if self._rows.size and norms.any():
+            least = np.sqrt(np.maximum(norms, np.median(norms[norms > 0])) / errors.shape[1])
+            shares = np.abs(errors) / np.maximum(np.abs(wanted), least[:, None])
+            self._roots[_slices(box)[-1]] += np.sqrt(shares, out=shares).sum(axis=0)
+            self._rows[_slices(box)[-1]] += len(errors)
+
+    def worst(self) -> float:
+        return float((self._roots / np.maximum(self._rows, _FEWEST_ROWS)).max(initial=0) ** 2)
 
 
 def held_dtype(tensor: Tensor) -> DType:
     """The half precision that a float32 tensor was widened from, or else its own dtype."""
-    if tensor.layout.dtype != FLOAT32 or not tensor.layout.size:
-        return tensor.layout.dtype
-    fitting = [BFLOAT16, FLOAT16]
-    for box in _tiles(tensor.layout.shape):
-        values = tensor.tile(box).load()
-        if (values.view(np.uint32) & 0xFFFF).any():
-            fitting = [FLOAT16] * np.array_equal(values.astype(np.float16), values, equal_nan=True)
-        if not fitting:
-            return FLOAT32
-    return fitting[0]
+    own = tensor.layout.dtype
+    return next(iter(fitting_dtypes(tensor, [BFLOAT16, FLOAT16] * (own == FLOAT32))), own)
+
+
+def fitting_dtypes(tensor: Tensor, dtypes: Sequence[DType]) -> Sequence[DType]:
+    """Those of `dtypes` that hold every value of a float tensor."""
+    if not (dtypes and tensor.layout.size):
+        return []
+    for rows in rows_of(tensor):
+        finite = rows[np.isfinite(rows)]
+        # Counting the digits in use is quick, and rules out most.
+        used = int(np.bitwise_or.reduce(finite.view(np.uint64))) | 1 << 52
+        digits = 54 - (used & -used).bit_length()
+        dtypes = [each for each in dtypes if each.bits.digits >= digits]
+        dtypes = [each for each in dtypes if np.array_equal(each.rounded(finite), finite)]
+        if not dtypes:
+            break
+    return dtypes
 
 
 def largest_of(tensor: Tensor) -> float:
-    return max(float(np.abs(_rows(tensor, box)).max()) for box in _tiles(tensor.layout.shape))
+    return max(float(np.abs(rows).max()) for rows in rows_of(tensor))
+
+
+def rows_of(tensor: Tensor, ignored: HostArray | None = None) -> Iterator[HostArray]:
+    """As float64, a few at a time, without those in which `ignored` is True."""
+    for box in _tiles(tensor.layout.shape):
+        rows = _rows(tensor, box)
+        if ignored is not None:
+            rows = rows[~ignored[_slices(box)][..., 0].reshape(-1)]
+        if rows.size:
+            yield rows
 
 
 def _tiles(shape: Shape) -> Iterator[Box]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.renames import RenameRule, renamed_keys
-from tensorop_cli.core.text import plural
-from tensorop_cli.tracing.trace import LayerCall, Trace
+from tensorop_cli.core.text import format_shape, plural
+from tensorop_cli.tracing.trace import LayerCall, Recorded, Trace
 
 
 class Pairing(NamedTuple):
@@ -66,8 +66,8 @@ def refuse_cut_short(pairing: Pairing) -> None:
     """Where the port ends, and the reference goes on with more layers of the same series."""
     calls, is_paired = pairing.reference.calls, pairing.partners.__contains__
     last = max(number for number, call in enumerate(calls) if is_paired(call))
-    series = {_series(call) for call in calls if is_paired(call)}
-    if rest := [call for call in calls[last + 1 :] if call.outputs and _series(call) in series]:
+    series = {series_of(call) for call in calls if is_paired(call)}
+    if rest := [call for call in calls[last + 1 :] if call.outputs and series_of(call) in series]:
         raise InputError(
             f"{pairing.port.name} looks truncated: it is right as far as {calls[last].layer}, "
             f"and lacks {plural(len(rest), 'later call')} of the reference, from {rest[0].layer}",
@@ -75,5 +75,14 @@ def refuse_cut_short(pairing: Pairing) -> None:
         )
 
 
-def _series(call: LayerCall) -> str:
+def series_of(call: LayerCall) -> str:
+    """What its name shares with that of the same layer in another block."""
     return re.sub(r"\d+", "0", call.layer)
+
+
+def shapes_of(got: Recorded, want: Recorded) -> str:
+    own, right = (each.open().layout for each in (got, want))
+    return (
+        f"{own.dtype} {format_shape(own.shape)}, "
+        f"against {right.dtype} {format_shape(right.shape)} in the reference"
+    )

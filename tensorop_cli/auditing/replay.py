@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorop_cli.auditing.drift import aligned, held_dtype
+from tensorop_cli.auditing.drift import LEAST_ROUNDING, aligned, allowance, held_dtype, largest_of
 from tensorop_cli.auditing.weights import parameter_differences, weight_differences
 from tensorop_cli.check.results import UNKNOWN, Cause, Verdict
 from tensorop_cli.check.rows import numbers
 from tensorop_cli.check.tolerance import Tolerance
-from tensorop_cli.core.dtypes import DType, coarser
+from tensorop_cli.core.dtypes import FLOAT32, FLOAT64, HALVES, DType, coarser
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout
 from tensorop_cli.core.text import format_share
@@ -29,6 +29,8 @@ class Replayed(NamedTuple):
     differences: Sequence[Cause]
     not_shown: Sequence[str] | None
     """None unless it was asked for."""
+    is_far: bool = False
+    """Whether it is further off than rounding after each step would leave it."""
 
 
 class Replayer(NamedTuple):
@@ -49,18 +51,46 @@ class Replayer(NamedTuple):
                 return Replayed(step.op.name, (), differences, hidden)
         verdict = _verdict(jobs[0], True)
         named = [each for each in verdict.causes if each.id != UNKNOWN]
+        named = self._rounded_input(port, reference, step, bool(differences)) or named
         causes = [*named, *differences] or list(verdict.causes)
-        return Replayed(step.op.name, causes or [_unexplained(verdict)], differences, None)
+        return Replayed(
+            step.op.name,
+            causes or [_unexplained(verdict)],
+            differences,
+            None,
+            _is_far(verdict, port),
+        )
 
     def confirms(self, call: LayerCall) -> bool:
         """Whether the layer computes what its trace says."""
         jobs = self._jobs(call, call, _step_of(call), False)
         return any(_verdict(job, False).match for job in jobs)
 
-    def _jobs(self, port: LayerCall, reference: LayerCall, step: Step, differ: bool) -> list[OpJob]:
+    def _rounded_input(
+        self, port: LayerCall, reference: LayerCall, step: Step, differ: bool
+    ) -> list[Cause]:
+        """If the layer is right for its input in half precision."""
+        if next(iter(port.inputs.values())).open().layout.dtype not in (FLOAT32, FLOAT64):
+            return []
+        for half in HALVES:
+            if _verdict(self._jobs(port, reference, step, differ, half)[0], False).match:
+                evidence = f"it rounds its input to {half} first"
+                return [Cause("rounded-early", evidence, "remove the cast")]
+        return []
+
+    def _jobs(
+        self,
+        port: LayerCall,
+        reference: LayerCall,
+        step: Step,
+        differ: bool,
+        x_rounded_to: DType | None = None,
+    ) -> list[OpJob]:
         """One for each precision that the port may hold its weights in, the likeliest first."""
         x, y = (next(iter(each.values())) for each in (port.inputs, port.outputs))
         data = {"x": self._as_it_lay(x)}
+        if x_rounded_to:
+            data["x"] = _converted(_converted(x.open(), x_rounded_to), data["x"].layout.dtype)
         names = [side.name for side in step.op.inputs]
         data |= {name: port.inputs[name].open() for name in names if name in port.inputs}
         got = y.open()
@@ -96,7 +126,7 @@ class Replayer(NamedTuple):
 
 
 class _Rounded(Storage):
-    """Another storage's values in a narrower dtype."""
+    """Another storage's values in another dtype."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._storage, self._dtype = tensor.storage, tensor.layout.dtype
@@ -113,6 +143,10 @@ def _narrowed(tensor: Tensor, dtype: DType) -> Tensor:
     own = tensor.layout.dtype
     if not own.is_float or coarser(own, dtype) == own:
         return tensor
+    return _converted(tensor, dtype)
+
+
+def _converted(tensor: Tensor, dtype: DType) -> Tensor:
     return Tensor(_Rounded(tensor), tensor.layout._replace(dtype=dtype))
 
 
@@ -123,10 +157,19 @@ def _verdict(job: OpJob, explains: bool) -> Verdict:
 
 def _step_of(call: LayerCall) -> Step:
     assert call.computes
-    op, params, _ = call.computes
+    op, params = call.computes.op, call.computes.params
     if op.layout_only or any(side.required for side in op.inputs):
         raise InputError(f"{op.name} is not a forward op that computes")
     return Step.read(op, params)
+
+
+def _is_far(verdict: Verdict, port: LayerCall) -> bool:
+    figures = verdict.figures
+    if not (figures and figures.max_abs) or figures.nan_mismatches or figures.inf_mismatches:
+        return True
+    y = next(iter(port.outputs.values())).open()
+    rounding = max(held_dtype(y).bits.roundoff, LEAST_ROUNDING)
+    return figures.max_abs.error > allowance(rounding) * largest_of(y)
 
 
 def _unexplained(verdict: Verdict) -> Cause:

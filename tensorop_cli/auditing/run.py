@@ -2,8 +2,10 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from fnmatch import fnmatchcase
 from itertools import count
+from operator import itemgetter
 from time import perf_counter
 
 import numpy as np
@@ -12,6 +14,7 @@ from tensorop_cli.auditing.job import Audited, AuditedLayer, AuditJob, LayerVerd
 from tensorop_cli.auditing.pairing import Pairing, numbered, pair_calls, refuse_cut_short
 from tensorop_cli.auditing.plot import plot_drift
 from tensorop_cli.auditing.replay import Replayed, Replayer
+from tensorop_cli.auditing.results import BadResult, lost_results, unchecked_results
 from tensorop_cli.auditing.walk import Observed, Walk
 from tensorop_cli.check.plot import check_plot
 from tensorop_cli.core.errors import InputError
@@ -38,9 +41,10 @@ def run_audit(job: AuditJob, progress: Progress | None = None) -> Result[Audited
             pairing = pair_calls(port, _opened(job.against, job, reader), job.renames)
         _assign_ops(job, pairing)
         replays, done, total = _Replays(Replayer(job.settings)), count(1), len(pairing.guide.calls)
-        rounding = job.precision.bits.roundoff if job.precision else 0.0
-        walk = Walk(pairing, replays, rounding, lambda: progress and progress(next(done), total))
-    layers, first = _layers(pairing, walk)
+        walk = Walk(
+            pairing, replays, job.precision, lambda: progress and progress(next(done), total)
+        )
+        layers, first = _layers(pairing, _with_results(pairing, walk, job.partial))
     if all(each.verdict == "unpaired" for each in layers):
         raise _nothing_judged(job, [*walk.unfit, *replays.warnings()])
     if job.against and not first and not job.partial:
@@ -59,7 +63,8 @@ class _Replays:
     def __init__(self, replayer: Replayer) -> None:
         self._replayer = replayer
         self._counts = Counter[str]()
-        self._confirmed: set[str] = set()
+        self._guesses: dict[Hashable, bool] = {}
+        """For layers that are built alike, whether their class's name was right for the first."""
         self._left: dict[str, list[str]] = defaultdict(list)
 
     def __call__(self, port: LayerCall, reference: LayerCall) -> Replayed | None:
@@ -84,14 +89,20 @@ class _Replays:
         if reference is not port and reference.computes and reference.inputs and reference.outputs:
             if (found.causes or computes.by_name) and not self._replayer.confirms(reference):
                 return f"the reference's {reference.kind or 'layer'} does not compute {found.op}"
-        elif computes.by_name and not found.causes:
-            self._confirmed.add(port.kind)
-        elif computes.by_name and port.kind not in self._confirmed:
+        elif computes.by_name and not self._is_trusted(port, computes, found):
             return (
                 f"only its name says that {port.kind} is {found.op}, and it is not "
                 f"({found.causes[0].id}); name its op to hold it to that"
             )
         return None
+
+    def _is_trusted(self, port: LayerCall, computes: LayerOp, found: Replayed) -> bool:
+        """One class may compute several things, and may round where a kernel would not."""
+        rank = len(next(iter(port.inputs.values())).open().layout.shape)
+        alike = port.kind, computes.settings, rank, tuple(port.inputs), tuple(port.weights)
+        was_right = self._guesses.setdefault(alike, not found.causes)
+        can_blame = computes.settings is not None and not computes.is_stock and found.is_far
+        return not found.causes or (was_right and can_blame)
 
     def warnings(self) -> list[str]:
         return [f"{_some(layers)} not replayed: {why}" for why, layers in self._left.items()]
@@ -113,12 +124,32 @@ def _assign_ops(job: AuditJob, pairing: Pairing) -> None:
             call.weights = call.weights or call.corners
 
 
-def _layers(pairing: Pairing, walk: Walk) -> tuple[list[AuditedLayer], AuditedLayer | None]:
-    """The port's, and the one whose fault showed first."""
+def _with_results(pairing: Pairing, walk: Walk, partial: bool) -> dict[LayerCall, Observed]:
+    """By the port's calls: what the walk found, and what is wrong with the run's results."""
     is_own = pairing.guide is pairing.port
     seen = {c if is_own else pairing.partners.get(c, c): each for c, each in walk.observed.items()}
-    own = set(pairing.port.calls)
     seen |= {call: Observed() for call in pairing.port.calls if call not in seen}
+    ended = {
+        call: each.drift is not None for call, each in seen.items() if call in pairing.partners
+    }
+    findings = list[BadResult]()
+    # Where nothing at all fits, the likelier cause is another input.
+    if walk.compared_inputs or any(ended.values()):
+        findings += unchecked_results(pairing, ended, partial)
+    if not (pairing.partners and any(each.causes for each in seen.values())):
+        findings += lost_results(pairing)
+    for call, cause, spoiled in findings:
+        seen[call].causes = seen[call].causes or [cause]
+        for each in spoiled:
+            seen[each].is_wrong = True
+    return seen
+
+
+def _layers(
+    pairing: Pairing, seen: dict[LayerCall, Observed]
+) -> tuple[list[AuditedLayer], AuditedLayer | None]:
+    """The port's, and the one whose fault showed first."""
+    own = set(pairing.port.calls)
     listed = {call: each for call, each in seen.items() if each.causes or call in own}
     layers = []
     for (call, found), (_, number) in zip(
@@ -139,7 +170,7 @@ def _layers(pairing: Pairing, walk: Walk) -> tuple[list[AuditedLayer], AuditedLa
             )
             layers.append((found.when, layer))
     faults = [each for each in layers if each[1].causes]
-    return [each for _, each in layers], min(faults)[1] if faults else None
+    return [each for _, each in layers], min(faults, key=itemgetter(0))[1] if faults else None
 
 
 def _verdict(found: Observed) -> LayerVerdict:

@@ -7,39 +7,25 @@ appears as an input was made by the caller's. Either could draw on whatever that
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
-from tensorop_cli.auditing.drift import Drift, aligned, allowance, drift_of, largest_of
+from tensorop_cli.auditing.drift import NEAR, Drift, aligned, drift_of, largest_of, last_position
 from tensorop_cli.auditing.job import layer_title
+from tensorop_cli.auditing.limits import DriftLimits, Known, distance, drift_causes
 from tensorop_cli.auditing.padding import Padding, padded_rows, padding_in
-from tensorop_cli.auditing.pairing import Pairing
+from tensorop_cli.auditing.pairing import Pairing, shapes_of
+from tensorop_cli.auditing.precision import Precision, rounded_early
 from tensorop_cli.auditing.replay import Replayed
 from tensorop_cli.auditing.weights import rounding_of_vectors, weight_differences
-from tensorop_cli.check.results import UNKNOWN, Cause
+from tensorop_cli.check.results import Cause
+from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.text import format_shape, format_share, plural
 from tensorop_cli.tracing.trace import LayerCall, Recorded, Recordings
 
 _T = TypeVar("_T")
 _Role = Literal["inputs", "outputs"]
-# A near tie sends a few indices elsewhere, when the floats behind them differ at all.
-_MOST_FOR_INDICES = 0.5
 # How many calls may lie before the first layer of a dump.
 _UNSEEN_CALLS = 100
-
-
-class _Known(NamedTuple):
-    """The worst of some tensors."""
-
-    drift: float = 0.0
-    rounding: float = 0.0
-    is_wrong: bool = False
-    worst_row: float = 0.0
-    unseen: int = 0
-    """The calls since then whose results could not be compared."""
-
-    def __or__(self, other: "_Known") -> "_Known":
-        return _Known(*map(max, self, other))  # type: ignore[arg-type]
 
 
 @dataclass
@@ -48,7 +34,7 @@ class Observed:
 
     causes: list[Cause] = field(default_factory=list)
     when: float = math.inf
-    """When its fault first showed."""
+    """When its fault first showed, or else when it ended."""
     drift: float | None = None
     allowed: float | None = None
     is_wrong: bool = False
@@ -60,47 +46,54 @@ class Walk:
         self,
         pairing: Pairing,
         replay: Callable[[LayerCall, LayerCall], Replayed | None],
-        least_rounding: float,
+        declared: DType | None,
         done: Callable[[], None],
     ) -> None:
         self._pairing, self._replay, self._done = pairing, replay, done
-        self._least_rounding, self._follows_port = least_rounding, pairing.guide is pairing.port
+        self._limits = DriftLimits(declared.bits.roundoff if declared else 0.0)
+        self._precision = Precision(pairing, declared)
+        self._follows_port = pairing.guide is pairing.port
         self._drifts: dict[tuple[Hashable, Hashable], Drift | None] = {}
-        self._judged: dict[tuple[Hashable, Hashable], _Known] = {}
-        self._latest: dict[Hashable, tuple[Recorded | None, _Known]] = {}
+        self._judged: dict[tuple[Hashable, Hashable], Known] = {}
+        self._latest: dict[Hashable, tuple[Recorded | None, Known]] = {}
         """For each tensor of the guide, its partner and what is known of it."""
         self._model_inputs: set[Hashable] = set()
         self._has_dump = pairing.port.is_dump or pairing.reference.is_dump
+        self._models = set() if self._has_dump else set(pairing.guide.top)
         self._blamed, self._padding = 0, Padding()
         self.observed: dict[LayerCall, Observed] = {}
         """In the order in which the calls ended."""
         self.unfit: list[str] = []
         self.compared_inputs = False
-        scope = _Known(unseen=_UNSEEN_CALLS * pairing.guide.is_dump)
+        scope = Known(unseen=_UNSEEN_CALLS * pairing.guide.is_dump)
         for call in pairing.guide.top:
             self._padding.clear()
             scope = self._call(call, scope, None)
 
-    def _call(self, call: LayerCall, around: _Known, caller: Observed | None) -> _Known:
+    def _call(self, call: LayerCall, around: Known, caller: Observed | None) -> Known:
         """Gives what its caller has afterwards."""
         other = self._pairing.partners.get(call)
         port, reference = self._sides(call, other)
         found, title = Observed(), layer_title((port or call).layer)
         if caller is None and (not self._pairing.guide.is_dump or not self.observed):
             self._model_inputs.update(each.identity for each in call.inputs.values())
-        scope, borrowed = _Known(), Recordings()
+        scope, borrowed = Known(), Recordings()
         for name, own, partner, drift in self._pairs(call, other, "inputs"):
             # A dump lacks the model's own call, so its inputs first show where a layer takes them.
             is_start = own.identity in self._model_inputs and (
                 caller is None or (self._has_dump and not self.compared_inputs)
             )
-            known, allowed = self._judge(own, partner, drift, around, is_start)
+            narrow = None if is_start else self._narrowing(own, partner, drift, around)
+            known, allowed = self._judge(own, partner, drift, around, is_start, narrow=narrow)
             self.compared_inputs |= is_start and bool(drift)
             if is_start and not self._blamed and partner and (not drift or allowed is not None):
                 raise self._different_inputs(name, own, partner, drift)
-            if drift and allowed is not None and not is_start:
-                what = f"what it passes to {title}" if caller else "its input, made before it,"
-                self._blame(caller or found, _causes(what, drift, around, allowed), not caller)
+            if drift and (narrow or allowed is not None) and not is_start:
+                maker = None if narrow and self._precision.was_cast(port) else caller
+                what = f"what it passes to {title}" if maker else "its input"
+                what += ", made before it," * (not caller)
+                causes = [*_rounding(what, narrow), *drift_causes(what, drift, around, allowed)]
+                self._blame(maker or found, causes, not caller)
             if lent := self._latest[own.identity][0]:
                 borrowed[name] = lent
             scope |= known
@@ -112,10 +105,12 @@ class Walk:
             if not self._follows_port and not port.inputs and _first(call.inputs) in borrowed:
                 port.inputs = borrowed
             found.replayed = self._replay(port, reference)
-            scope = scope._replace(drift=scope.drift + _from_positions(port, reference))
+            more = _from_positions(port, reference)
+            scope = scope._replace(drift=scope.drift + more, worst_part=scope.worst_part + more)
         elif port:
-            found.replayed = self._replay(port, port)
+            found.replayed = self._replay_alone(port)
         made = self._outputs(call, other, scope, found)
+        found.when = found.when if found.causes else self._blamed + 0.5
         self.observed[call] = found
         self._done()
         if made is None:
@@ -123,9 +118,18 @@ class Walk:
         merged = around | given | made
         return merged if found.drift is None else merged._replace(unseen=0)
 
+    def _replay_alone(self, port: LayerCall) -> Replayed | None:
+        """A replay takes the output's precision as it finds it, so that is judged here."""
+        replayed = self._replay(port, port)
+        if replayed is None or replayed.causes:
+            return replayed
+        y, x = (each[_first(each)].open() for each in (port.outputs, port.inputs))
+        narrow = self._precision.narrowing(y, x, None)
+        return replayed._replace(causes=_rounding("its output", narrow))
+
     def _outputs(
-        self, call: LayerCall, other: LayerCall | None, scope: _Known, found: Observed
-    ) -> _Known | None:
+        self, call: LayerCall, other: LayerCall | None, scope: Known, found: Observed
+    ) -> Known | None:
         port, reference = self._sides(call, other)
         named = found.replayed.causes if found.replayed else ()
         # An op made of several calls rounds after each, which a kernel's bound does not allow for.
@@ -137,17 +141,24 @@ class Walk:
             is_main = name == _first(call.outputs)
             is_replayed = is_main and bool(found.replayed and reference and reference.computes)
             is_replayed &= not needs_drift
-            known, allowed = self._judge(own, partner, drift, scope, is_exempt=is_replayed)
+            what = rounded = "its output" if is_main else f"its output {name}"
+            narrow = self._narrowing(own, partner, drift, scope)
+            if narrow and port and self._precision.is_lookup(port):
+                narrow = None
+            elif not narrow and port and reference and drift and self._limits.is_far(drift, scope):
+                narrow, rounded = self._precision.of_weights(port, reference), "a weight of it"
+            known, allowed = self._judge(own, partner, drift, scope, False, is_replayed, narrow)
             made = known if made is None else made | known
             if drift and found.drift is None:
-                found.drift, found.is_wrong = drift.plain, known.is_wrong
-                found.allowed = None if is_replayed else self._allowed(drift, scope)
-            if port and reference and drift and allowed is not None:
-                what = "its output" if is_main else f"its output {name}"
+                found.drift, found.is_wrong = drift.plain, known.is_wrong or known.is_rounded
+                found.allowed = None if is_replayed else self._limits.allowed(drift, scope)
+            if port and reference and drift and (narrow or allowed is not None):
                 differences = weight_differences(port.corners, reference.corners)
-                self._blame(found, named or [*differences, *_causes(what, drift, scope, allowed)])
+                causes = named or [*differences, *drift_causes(what, drift, scope, allowed)]
+                causes = causes if allowed is not None else []
+                self._blame(found, [*causes, *_rounding(rounded, narrow)])
             if port and partner and is_main and not drift:
-                shapes = _shapes(*self._sides(own, partner))
+                shapes = shapes_of(*self._sides(own, partner))
                 self.unfit.append(f"{layer_title(port.layer)} gives {shapes}")
         return made
 
@@ -156,47 +167,39 @@ class Walk:
         own: Recorded,
         partner: Recorded | None,
         drift: Drift | None,
-        scope: _Known,
+        scope: Known,
         is_start: bool = False,
         is_exempt: bool = False,
-    ) -> tuple[_Known, float | None]:
+        narrow: DType | None = None,
+    ) -> tuple[Known, float | None]:
         """What is known of a tensor, and the allowance, if it is new and exceeds that."""
         if drift is None or partner is None:
             unseen = None, scope._replace(unseen=scope.unseen + 1)
             return self._latest.setdefault(own.identity, unseen)[1], None
         key, exceeded = (own.identity, partner.identity), None
         if key not in self._judged:
+            if narrow:
+                scope = scope._replace(rounding=max(scope.rounding, narrow.bits.roundoff))
             if is_start and not self._pairing.guide.is_dump:
-                allowed = drift.rounding and max(drift.rounding, self._least_rounding)
+                allowed = drift.rounding and max(drift.rounding, self._limits.least_rounding)
             else:
-                allowed = self._allowed(drift, scope)
-            is_exempt |= not is_start and self._is_local(drift, scope, allowed)
-            exceeded = allowed if drift.balanced > allowed and not is_exempt else None
-            is_wrong = exceeded is not None or (scope.is_wrong and drift.balanced > drift.rounding)
-            # The precision of a tensor that is exact says nothing of the code that follows.
-            rounding = drift.rounding if drift.plain else 0.0
-            self._judged[key] = _Known(drift.balanced, rounding, is_wrong, drift.worst_row)
+                allowed = self._limits.allowed(drift, scope)
+            is_far = drift.balanced > allowed if is_start else self._limits.is_far(drift, scope)
+            exceeded = allowed if is_far and not is_exempt else None
+            self._judged[key] = scope.after(drift, exceeded is not None, bool(narrow))
         self._latest[own.identity] = partner, self._judged[key]
         return self._judged[key], exceeded
 
-    def _allowed(self, drift: Drift, scope: _Known) -> float:
-        rounding = max(drift.rounding, scope.rounding, self._least_rounding)
-        allowed = allowance(scope.drift + rounding * math.sqrt(1 + scope.unseen))
-        if drift.dtype is None:
-            # Near ties grow more common with the drift, and any two rows may have one.
-            ties = min(math.sqrt(10 * allowed + 2 * drift.row_share), _MOST_FOR_INDICES)
-            return math.inf if scope.is_wrong else ties * bool(scope.drift)
-        # The errors of a fault have structure, which layers amplify more than they do noise.
-        return allowed * (3 if scope.is_wrong else 1)
-
-    def _is_local(self, drift: Drift, scope: _Known, allowed: float) -> bool:
-        """Whether only a few rows are far off, and the worst that the code had explains them.
-
-        A token at the threshold of a large neuron drifts many times further than the rest.
-        """
-        if drift.dtype is None or drift.most_rows > allowed:
-            return False
-        return drift.worst_row <= 2 * self._allowed(drift, scope._replace(drift=scope.worst_row))
+    def _narrowing(
+        self, own: Recorded, partner: Recorded | None, drift: Drift | None, scope: Known
+    ) -> DType | None:
+        """The dtype that a new tensor was rounded to, unless the code had one as coarse."""
+        if not (partner and drift) or (own.identity, partner.identity) in self._judged:
+            return None
+        got, want = (each.open() for each in self._sides(own, partner))
+        narrow = self._precision.narrowing(got, want, drift)
+        is_new = narrow and narrow.bits.roundoff > scope.rounding
+        return narrow if is_new else None
 
     def _blame(self, found: Observed, causes: Sequence[Cause], is_between: bool = False) -> None:
         self._blamed += 1
@@ -212,26 +215,33 @@ class Walk:
         mine: Recordings = getattr(call, role)
         theirs: Recordings = getattr(other, role) if other else {}
         spare = {name: each for name, each in theirs.items() if name not in mine}
+        # A model's results all count, so as many as the reference's pair however far off.
+        all_pair = role == "outputs" and len(mine) == len(theirs) and call in self._models
         for name, own in mine.items():
             if name in theirs:
-                drift, is_main = self._drift(own, theirs[name]), name == _first(mine)
+                drift, is_main = self._drift(own, theirs[name], role), name == _first(mine)
                 yield name, own, theirs[name] if drift or is_main else None, drift
                 continue
             are_main = name == _first(mine) and _first(theirs) in spare
-            drifts = {key: drift for key in spare if (drift := self._drift(own, spare[key]))}
+            drifts = {key: drift for key in spare if (drift := self._drift(own, spare[key], role))}
             best = min(drifts, key=lambda key: drifts[key].balanced, default=None)
-            if best is not None and (are_main or drifts[best].balanced < _MOST_FOR_INDICES):
+            is_near = best is not None and drifts[best].balanced < NEAR
+            if best is not None and (are_main or all_pair or is_near):
                 yield name, own, spare.pop(best), drifts[best]
             else:
                 yield name, own, spare[_first(theirs)] if are_main else None, None
 
-    def _drift(self, own: Recorded, partner: Recorded) -> Drift | None:
-        if (key := (own.identity, partner.identity)) not in self._drifts:
-            pair = aligned(*(each.open() for each in self._sides(own, partner)))
-            self._drifts[key] = pair and drift_of(
-                *pair, padded_rows(self._padding, pair[0].layout.shape)
-            )
-        return self._drifts[key]
+    def _drift(self, own: Recorded, partner: Recorded, role: _Role) -> Drift | None:
+        got, want = self._sides(own, partner)
+        key = own.identity, partner.identity
+        if key not in self._drifts:
+            pair = aligned(got.open(), want.open())
+            ignored = pair and padded_rows(self._padding, pair[0].layout.shape)
+            self._drifts[key] = pair and drift_of(*pair, ignored)
+        if self._drifts[key] or role == "inputs":
+            return self._drifts[key]
+        pair = last_position(got.open(), want.open())
+        return pair and drift_of(*pair)
 
     def _sides(self, own: _T, other: _T) -> tuple[_T, _T]:
         """From the guide's and its partner, the port's and the reference's."""
@@ -240,7 +250,7 @@ class Walk:
     def _different_inputs(
         self, name: str, own: Recorded, partner: Recorded, drift: Drift | None
     ) -> InputError:
-        how = _distance(drift) if drift else f"is {_shapes(*self._sides(own, partner))}"
+        how = distance(drift) if drift else f"is {shapes_of(*self._sides(own, partner))}"
         return InputError(
             f"{self._pairing.port.name} and {self._pairing.reference.name} had different inputs: "
             f"{name} {how}",
@@ -257,38 +267,8 @@ def _from_positions(port: LayerCall, reference: LayerCall) -> float:
     return max(map(largest_of, counts)) * rounding_of_vectors(port, reference) if counts else 0.0
 
 
-def _causes(what: str, drift: Drift, scope: _Known, allowed: float) -> list[Cause]:
-    if drift.not_finite:
-        count = plural(drift.not_finite, "NaN or inf")
-        if drift.only_in_reference == drift.not_finite:
-            evidence = f"{what} is finite where the reference's has {count}"
-            return [Cause("not-finite", evidence, "look for a mask that the port leaves out")]
-        evidence = f"{what} and the reference's disagree on {count}"
-        return [Cause("not-finite", evidence, f"look for an overflow of {drift.dtype}, or 0 / 0")]
-    evidence = f"{what} {_distance(drift)}"
-    if drift.dtype:
-        before = f"a drift of {format_share(scope.drift)}" if scope.drift else "no drift"
-        evidence += f"; {before} before it and {drift.dtype} explain up to {format_share(allowed)}"
-    # What is left after the best scaling.
-    rest = math.sqrt(max(drift.balanced**2 - (drift.gain - 1) ** 2, 0))
-    if drift.dtype and rest < min(allowed * abs(drift.gain), drift.balanced / 3):
-        evidence += f"; it is {drift.gain:.4g} times the reference's"
-        return [Cause("wrong-scale", evidence, "look for a constant factor")]
-    return [Cause(UNKNOWN, evidence, "read this layer's own code, not that of the layers it calls")]
-
-
-def _distance(drift: Drift) -> str:
-    if drift.dtype is None:
-        return f"differs from the reference's in {format_share(drift.plain**2)} of its values"
-    return f"is {format_share(drift.balanced)} from the reference's"
-
-
-def _shapes(got: Recorded, want: Recorded) -> str:
-    own, right = (each.open().layout for each in (got, want))
-    return (
-        f"{own.dtype} {format_shape(own.shape)}, "
-        f"against {right.dtype} {format_shape(right.shape)} in the reference"
-    )
+def _rounding(what: str, narrow: DType | None) -> list[Cause]:
+    return [rounded_early(what, narrow)] if narrow else []
 
 
 def _first(tensors: Recordings) -> str:

@@ -50,7 +50,7 @@ def recognise_module(module: Any, rank: int) -> Recognised | None:
         return None
     op = "rmsnorm" if re.search(r"(?i:rms)|T5", name) else "layernorm"
     keywords = module_keywords(module, op)
-    if "Gemma" in name and "weight" in keywords:
+    if re.search(r"Gemma(?!3n|4)", name) and "weight" in keywords:
         keywords["weight_offset"] = 1.0
     is_known = own.__module__.startswith("transformers.") and _TRANSFORMERS_CLASSES.fullmatch(name)
     return Recognised(op, keywords, not is_known)
@@ -93,12 +93,15 @@ def _eps_of(module: Any) -> float | None:
 
 
 def recognise_node(
-    op_type: str, attributes: Mapping[str, Any], inputs: list[Any], opset: int
+    op_type: str, attributes: Mapping[str, Any], inputs: list[Any], outputs: int, opset: int
 ) -> Recognised | None:
-    """`inputs` are arrays, with None for one that is left out."""
+    """Of the standard domain. `inputs` are arrays, with None for one that is left out."""
     if op_type not in ONNX_NODES or (op_type == "GroupNormalization" and opset < 21):
         return None
     op, *sides = ONNX_NODES[op_type]
+    # Before opset 9 a batchnorm could have statistics for each position.
+    if not attributes.get("spatial", 1):
+        return None
     if op.endswith("softmax"):
         axis, rank = attributes.get("axis", -1 if opset >= 13 else 1), inputs[0].ndim
         # Before opset 13 the axes from `axis` on were taken together.
@@ -106,12 +109,14 @@ def recognise_node(
     if op == "normalize":
         keywords = {"dim": attributes.get("axis", -1), "p": attributes.get("p", 2), "like": "onnx"}
         return Recognised(op, keywords)
+    # Before opset 14, asking for the statistics was what made it train.
+    trains = bool(attributes.get("training_mode")) if opset >= 14 else outputs > 1
     found = {
         **dict(zip(sides, inputs[1:], strict=False)),
         "eps": attributes.get("epsilon", 1e-5),
         "axis": attributes.get("axis"),
         "groups": attributes.get("num_groups"),
-        "training": bool(attributes.get("training_mode")) if op == "batchnorm" else None,
+        "training": trains if op == "batchnorm" else None,
         "like": "onnx",
     }
     return Recognised(op, {name: each for name, each in found.items() if each is not None})

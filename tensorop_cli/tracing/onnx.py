@@ -1,36 +1,38 @@
 """Recording an ONNX Runtime run, a few nodes at a time so that few values are held."""
 
 import ast
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import format_list, format_shape
 from tensorop_cli.ops import find_op
 from tensorop_cli.ops.foreign import ONNX_NODES, recognise_node
 from tensorop_cli.ops.step import Step
 from tensorop_cli.tensors.tensor import Tensor
+from tensorop_cli.tracing.onnx_values import Value, recordable, result_of, value_of
 from tensorop_cli.tracing.writer import TraceWriter, corner_of, write_trace
 
 _NODES_AT_ONCE = 16
+_STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def record_onnx(path: str, inputs: Mapping[str, Tensor], output: str) -> int:
     """Gives the number of calls. The modules that an exporter's names show become calls too."""
     try:
-        model = onnx.load(path)
+        model = onnx.load(path, load_external_data=False)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except Exception as error:  # Protobuf's and onnx's errors share no other base.
         raise InputError(f"{path} is not an ONNX model: {error}") from None
     if not model.graph.node:
         raise InputError(f"{path} is not an ONNX model: it has no nodes")
+    _load_external_data(model, path)
     run = _Run(model, _feeds(model.graph, inputs))
     with write_trace(output) as writer:
         run.record(writer, "", range(len(run.nodes)), 0, None)
@@ -38,13 +40,15 @@ def record_onnx(path: str, inputs: Mapping[str, Tensor], output: str) -> int:
 
 
 class _Run:
-    def __init__(self, model: Any, feeds: dict[str, Any]) -> None:
+    def __init__(self, model: Any, feeds: dict[str, Value]) -> None:
         self._model, self._values, self._feeds = model, dict(feeds), list(feeds)
         self._weights = {each.name: each for each in model.graph.initializer}
-        self._opset = max(e.version for e in model.opset_import if e.domain in ("", "ai.onnx"))
+        versions = [e.version for e in model.opset_import if e.domain in _STANDARD_DOMAINS]
+        self._opset = max(versions, default=0)
         self.nodes = []
         for node in _in_order(model.graph.node):
-            if node.op_type == "Constant" and node.attribute[0].name == "value":
+            is_constant = node.op_type == "Constant" and node.domain in _STANDARD_DOMAINS
+            if is_constant and node.attribute[0].name == "value":
                 self._weights[node.output[0]] = weight = node.attribute[0].t
                 weight.name = node.output[0]
             else:
@@ -86,28 +90,29 @@ class _Run:
         call = writer.begin(node.name or node.output[0], node.op_type, parent)
         arrays = [self._array(name) for name in node.input]
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        found = recognise_node(node.op_type, attributes, arrays, self._opset)
+        found = None
+        if node.domain in _STANDARD_DOMAINS:
+            found = recognise_node(node.op_type, attributes, arrays, len(node.output), self._opset)
         inputs = self._tensors(self._reads[at], by_position=True)
         writer.put(call, "inputs", inputs)
         if found and node.input[0] in self._values:
             step = Step.read(find_op(found.op), found.keywords)
-            weights = {name: as_tensor(name, each) for name, each in step.inputs.items()}
-            writer.describe(call, step._replace(inputs=weights), False)
+            weights = {name: recordable(name, each) for name, each in step.inputs.items()}
+            writer.describe(call, step._replace(inputs=weights))
         else:
             held = {n: a for n, a in enumerate(arrays) if node.input[n] in self._weights}
-            corners = {f"input {n}": corner_of(a) for n, a in held.items() if a.dtype.kind == "f"}
-            writer.put(call, "corners", {n: as_tensor(n, a.copy()) for n, a in corners.items()})
+            corners = {f"input {n}": corner_of(a) for n, a in held.items() if _is_float(a)}
+            writer.put(call, "corners", {n: recordable(n, a.copy()) for n, a in corners.items()})
         writer.put(call, "outputs", self._tensors(node.output, by_position=True))
 
     def _array(self, name: str) -> Any:
         if name in self._weights and name not in self._values:
             return numpy_helper.to_array(self._weights[name])
-        return self._values.get(name)
+        return self._values[name].array if name in self._values else None
 
     def _tensors(self, names: Sequence[str], by_position: bool = False) -> dict[str, Tensor]:
         values = {str(n) if by_position else e: self._values.get(e) for n, e in enumerate(names)}
-        arrays = {name: each for name, each in values.items() if isinstance(each, np.ndarray)}
-        return {n: as_tensor(n, each) for n, each in arrays.items() if each.dtype.kind != "O"}
+        return {n: recordable(n, e.array) for n, e in values.items() if e and e.array is not None}
 
     def _run_through(self, at: int) -> None:
         """Runs the next nodes as a model of their own, unless this one has run."""
@@ -129,9 +134,12 @@ class _Run:
         graph = helper.make_graph(
             nodes,
             "part",
-            [_declared(*each) for each in feeds.items()],
+            [helper.make_value_info(name, each.type) for name, each in feeds.items()],
             list(map(helper.make_empty_tensor_value_info, made)),
             [self._weights[name] for name in read if name in self._weights and name not in feeds],
+            sparse_initializer=[
+                each for each in self._model.graph.sparse_initializer if each.values.name in read
+            ],
         )
         whole = self._model
         part = helper.make_model(
@@ -147,12 +155,42 @@ class _Run:
             session = onnxruntime.InferenceSession(
                 part.SerializeToString(), options, ["CPUExecutionProvider"]
             )
-            self._values |= zip(made, session.run(made, feeds), strict=True)
+            given = {name: each.for_runtime for name, each in feeds.items()}
+            results = session.run_with_ort_values(made, given)
         except Exception as error:  # Its errors share no other base.
             raise InputError(f"ONNX Runtime cannot run the model: {error}") from None
+        for declared, each in zip(session.get_outputs(), results, strict=True):
+            self._values[declared.name] = result_of(each, declared.type, feeds)
 
 
-def _feeds(graph: Any, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+def _load_external_data(message: Any, path: str) -> None:
+    """onnx refuses a file behind a link, and a cache of downloads holds only such files."""
+    if not isinstance(message, onnx.TensorProto):
+        for field, value in message.ListFields():
+            if field.message_type:
+                for each in [value] if hasattr(value, "ListFields") else value:
+                    _load_external_data(each, path)
+    elif message.data_location == message.EXTERNAL:
+        place = {each.key: each.value for each in message.external_data}
+        try:
+            with open(_beside(path, place.get("location", "")), "rb") as file:
+                file.seek(int(place.get("offset", 0)))
+                message.raw_data = file.read(int(place.get("length", -1)))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {message.name} of {path}: {error}") from None
+        message.data_location = message.DEFAULT
+        del message.external_data[:]
+
+
+def _beside(model: str, location: str) -> str:
+    if os.path.isabs(location) or ".." in location.split("/"):
+        raise ValueError(f"{location!r} is not under the model's folder")
+    beside_link = os.path.join(os.path.dirname(model), location)
+    beside_target = os.path.join(os.path.dirname(os.path.realpath(model)), location)
+    return beside_link if os.path.lexists(beside_link) else beside_target
+
+
+def _feeds(graph: Any, inputs: Mapping[str, Tensor]) -> dict[str, Value]:
     declared = {each.name: each.type.tensor_type for each in graph.input}
     optional = {each.name for each in graph.initializer}
     needed = [name for name in declared if name not in optional]
@@ -175,18 +213,15 @@ def _feeds(graph: Any, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
                 f"--input {name} is {layout.dtype} {format_shape(layout.shape)}, "
                 f"and the model takes {dtype} {format_shape(shape)}"
             )
-        if not layout.dtype.in_numpy:
-            raise InputError(f"--input {name}: ONNX Runtime takes no {dtype} arrays from Python")
-    return {name: inputs[name].load() for name in declared if name in inputs}
+    return {
+        name: value_of(inputs[name].load().view(helper.tensor_dtype_to_np_dtype(each.elem_type)))
+        for name, each in declared.items()
+        if name in inputs
+    }
 
 
-def _declared(name: str, value: Any) -> Any:
-    if isinstance(value, list):
-        dtype = value[0].dtype if value else np.dtype(np.float32)
-        element = helper.np_dtype_to_tensor_dtype(dtype)
-        return helper.make_tensor_sequence_value_info(name, element, None)
-    element = helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, element, value.shape)
+def _is_float(array: Any) -> bool:
+    return "float" in array.dtype.name
 
 
 def _in_order(nodes: Sequence[Any]) -> Iterator[Any]:

@@ -40,7 +40,7 @@ def record_module(
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(after, always_call=True))
         yield
-        if recorder.failed:
+        if recorder.failed and not writer.has_failed:
             raise InputError(
                 f"{path} was not written: the model raised an error, and did not finish"
             )
@@ -72,7 +72,9 @@ class _Recorder:
         if x and (found := self._recognised(name, module, len(x.layout.shape))):
             step = Step.read(find_op(found.op), found.keywords)
             weights = {key: as_tensor(f"{name}.{key}", each) for key, each in step.inputs.items()}
-            self._writer.describe(call, step._replace(inputs=weights), found.by_name)
+            self._writer.describe(call, step._replace(inputs=weights))
+            if found.by_name:
+                self._writer.note(call, by_name=1, **_likeness(module))
         else:
             self._writer.put(call, "corners", _readable(_corners(module)))
 
@@ -82,9 +84,13 @@ class _Recorder:
             _, call, handled = self._running.pop()
             # The model may recover from a layer's error, but not from its own.
             self.failed |= not self._running and sys.exception() is not handled
-            if self._is_chosen(name, module):
-                several = (output,) if FRAMEWORKS["torch"].owns(output) else output
-                self._writer.put(call, "outputs", _readable(_arrays_in("", several)))
+            if self._writer.has_failed:
+                return
+            arrays = list(_outputs_in(output, is_models=not self._running))
+            if not arrays:
+                self._writer.note(call, returned=type(output).__name__)
+            elif self._is_chosen(name, module):
+                self._writer.put(call, "outputs", _readable(iter(arrays)))
 
     def _is_chosen(self, name: str, module: Any) -> bool:
         return not self._layers or any(_fits(each, name, module) for each in self._layers)
@@ -113,6 +119,29 @@ def _by_name(module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[s
         return dict(inspect.signature(module.forward).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
         return {**{str(number): each for number, each in enumerate(args)}, **kwargs}
+
+
+def _likeness(module: Any) -> dict[str, str | int]:
+    """What says whether a guess that held for one layer of a class must hold for another."""
+    plain = bool | int | float | str | None
+    settings = {name: each for name, each in vars(module).items() if isinstance(each, plain)}
+    is_stock = str(getattr(module.forward, "__module__", "")).startswith("transformers.")
+    return {"settings": repr(sorted(settings.items())), "is_stock": int(is_stock)}
+
+
+def _outputs_in(output: Any, is_models: bool) -> Iterator[tuple[str, Any]]:
+    """A model may also give NumPy arrays, numbers, or an object of its own."""
+    owns = FRAMEWORKS["torch"].owns
+    found = list(_arrays_in("", (output,) if owns(output) else output))
+    if found or not is_models:
+        yield from found
+    elif hasattr(output, "__dict__"):
+        yield from _arrays_in("", vars(output))
+    else:
+        parts = output.items() if isinstance(output, Mapping) else None
+        for name, part in parts or enumerate(output if isinstance(output, tuple) else (output,)):
+            with suppress(TypeError, ValueError, RuntimeError):
+                yield str(name), sys.modules["torch"].tensor(part)
 
 
 def _arrays_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -69,11 +69,14 @@ def _refuse_unfit(path: str, file: Any) -> None:
 
 def _call(path: str, reader: Reader, group: Any, attributes: dict[str, Any]) -> LayerCall:
     call = LayerCall(_text(attributes["layer"]), _text(attributes.get("kind", "")))
+    call.returned = _text(attributes.get("returned", ""))
     if "op" in attributes:
         if (op := _text(attributes["op"])) not in OPS:
             raise ValueError(f"{call.layer} has the op {op!r}, which tensorop does not know")
         params = dict(json.loads(_text(attributes.get("params", "{}"))))
-        call.computes = LayerOp(OPS[op], params, bool(attributes.get("by_name")))
+        by_name, is_stock = (bool(attributes.get(name)) for name in ("by_name", "is_stock"))
+        settings = _text(attributes["settings"]) if "settings" in attributes else None
+        call.computes = LayerOp(OPS[op], params, by_name, settings, is_stock)
     for role in set(_ROLES).intersection(group):
         members, file = group[role], group.file
         for name in members:

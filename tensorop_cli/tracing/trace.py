@@ -1,6 +1,6 @@
 """A run of a model, as an audit sees it."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +29,10 @@ class LayerOp(NamedTuple):
     params: Mapping[str, Any]
     by_name: bool = False
     """Only the name of its class says so."""
+    settings: str | None = None
+    """With `by_name`, the layer's plain attributes, if they were recorded."""
+    is_stock: bool = False
+    """With `by_name`, its code is transformers' own, so a mismatch is the guess's fault."""
 
 
 @dataclass(eq=False)
@@ -43,6 +47,15 @@ class LayerCall:
     weights: Recordings = field(default_factory=dict)
     corners: Recordings = field(default_factory=dict)
     children: "list[LayerCall]" = field(default_factory=list)
+    returned: str = ""
+    """The type of what it gave, if that held no tensor."""
+
+
+def calls_within(calls: Iterable[LayerCall]) -> Iterator[LayerCall]:
+    """These and all that they make, in the order in which they ended."""
+    for call in calls:
+        yield from calls_within(call.children)
+        yield call
 
 
 class Trace(NamedTuple):

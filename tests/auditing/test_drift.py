@@ -69,3 +69,26 @@ def test_values_where_the_reference_is_all_zeros_are_a_fault(tmp_path):
 def test_layers_whose_outputs_were_not_recorded_are_refused(tmp_path):
     with pytest.raises(InputError, match="no layer has an output in both"):
         first_fault(tmp_path, seeded(8, 4), [torch.clone], [torch.Tensor.to_sparse])
+
+
+@pytest.mark.parametrize(
+    ("shape", "part", "factor"),
+    [
+        ((1, 4096, 32), (0, -1), 0),
+        ((1, 4096, 32), (0, 99), 1.3),
+        ((1, 8192, 32), (0, 7, slice(8)), 0),
+        ((1, 4, 2048, 16), (0, 2, 1000), -1),
+        ((1, 16, 8192), (..., 5000), 0),
+        ((1, 64, 2048), (..., -1), 1.5),
+        ((1, 4096, 4, 4), (0, -1), 0),
+    ],
+)
+def test_one_wrong_token_head_or_channel_of_many_is_a_fault(tmp_path, shape, part, factor):
+    def spoiled(x):
+        x = x.clone()
+        x[part] *= factor
+        return x
+
+    x, reference = seeded(*shape), [torch.clone, torch.clone]
+    assert first_fault(tmp_path, x, reference, [torch.Tensor.bfloat16, spoiled]) == "1"
+    assert first_fault(tmp_path, x, reference, [torch.Tensor.bfloat16, torch.clone]) is None

@@ -72,6 +72,17 @@ def test_two_folders_give_the_layer_that_ran_first(tmp_path, prefix):
     assert any("records its order" in each for each in report.record["warnings"]) == (not prefix)
 
 
+def test_a_widened_dump_may_be_mixed_but_not_in_one_layer(tmp_path):
+    def autocast(model):
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+
+    reference = traced(tmp_path / "reference.h5")
+    assert audit(as_npz(tmp_path / "mixed", dumped(autocast)), reference).match
+    narrow = setting("blocks.1.act", forward=lambda x: (x * x.sigmoid()).half().float())
+    first = audit(as_npz(tmp_path / "one", dumped(narrow)), reference).record["first_fault"]
+    assert (first["layer"], first["causes"][0]["id"]) == ("blocks.1.act", "rounded-early")
+
+
 def test_a_dump_of_another_input_is_refused(tmp_path, cli):
     as_npz(tmp_path / "d", dumped())
     traced(tmp_path / "t.h5", x=torch.ones(1, 12, dtype=torch.int64))

@@ -1,13 +1,16 @@
 """`tensorop capture`, on graphs that are named as PyTorch's exporter names them."""
 
 import os
+import resource
 
 import h5py
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, parser
+from store_support import snapshot, start
 
 from tensorop_cli.testing import audit, capture
 
@@ -115,3 +118,111 @@ def test_bad_usage_is_refused_and_writes_nothing(cli, words, message):
     done = cli("capture", *words, "-o", "t.h5")
     assert done.code == 2 and message in done.stderr
     assert sorted(os.listdir()) == ["m.onnx", "x.npy"]
+
+
+def written(graph, opset, more="", weights=()):
+    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]> {graph}')
+    if more:
+        header = f'<domain: "own", opset_import: ["": {opset}]>'
+        model.functions.append(parser.parse_function(header + more))
+    model.graph.initializer.extend(numpy_helper.from_array(v, n) for n, v in dict(weights).items())
+    onnx.save(model, "m.onnx")
+
+
+def output_of(cli, x, model="m.onnx"):
+    np.save("x.npy", x)
+    done = cli("capture", model, "--input", "x=x.npy", "-o", "t.h5")
+    assert done.code == 0, done.stderr
+    with h5py.File("t.h5") as file:
+        return file["calls/000000/outputs/y"][()]
+
+
+# More nodes than run at once, so that what is made before them crosses to another part.
+FILLER = "\n".join(f"unused{n} = Neg(x)" for n in range(20))
+
+
+@pytest.mark.parametrize(
+    "name", ["FLOAT8E4M3FN", "FLOAT8E5M2", "FLOAT8E4M3FNUZ", "BFLOAT16", "INT4", "STRING", "INT64"]
+)
+@pytest.mark.parametrize("x", [[-2, 1, 3], -2, []], ids=str)
+def test_a_value_of_any_dtype_crosses_between_parts(cli, name, x):
+    to, x = getattr(TensorProto, name), np.array(x, np.float32)
+    body = f"narrow = Cast<to={to}>(x) {FILLER} y = Cast<to=1>(narrow)"
+    written(f"g (float[] x) => (float[] y) {{ {body} }}", 21)
+    np.testing.assert_array_equal(output_of(cli, x), x, strict=True)
+    if name != "STRING" and x.size:
+        np.save("x.npy", x.astype(np.int8) if "INT" in name else x)
+        assert cli("compare", "t.h5:calls/000001/outputs/0", "x.npy", "--atol=0").code == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "take"),
+    [("SequenceConstruct", "ConcatFromSequence<axis=0>"), ("Optional", "OptionalGetElement")],
+)
+def test_sequences_and_optionals_cross_between_parts(cli, make, take):
+    written(
+        f"g (float[] x) => (float[] y) {{ n = Neg(x) s = {make}(n) {FILLER} y = {take}(s) }}", 21
+    )
+    np.testing.assert_array_equal(output_of(cli, X), -X)
+
+
+def test_a_bfloat16_input_and_narrow_weights_behind_links(cli):
+    codes, halves = np.arange(-8, 8).astype(ml_dtypes.int4), GAIN.astype(ml_dtypes.bfloat16)
+    body = "a = Cast<to=1>(x) b = DequantizeLinear(q, s) c = Cast<to=1>(h) y = Sum(a, b, c)"
+    weights = {"q": codes, "s": np.float32(0.5), "h": halves}
+    written(f"g (bfloat16[16] x) => (float[16] y) {{ {body} }}", 21, weights=weights)
+    os.mkdir("snapshot")
+    external = {"save_as_external_data": True, "size_threshold": 0, "location": "data"}
+    onnx.save(onnx.load("m.onnx"), "blob", **external)
+    os.rename("data", "other blob")
+    os.symlink("../blob", "snapshot/m.onnx")
+    halves.tofile("x.bin")
+    words = "capture", "snapshot/m.onnx", "--input", "x=x.bin@bf16:16", "-o", "t.h5"
+    done = cli(*words)
+    assert done.code == 2 and "cannot read q of" in done.stderr
+    os.symlink("../other blob", "snapshot/data")
+    assert cli(*words).code == 0
+    with h5py.File("t.h5") as file:
+        want = 2 * halves.astype(np.float32) + np.arange(-8, 8) / 2
+        np.testing.assert_array_equal(file["calls/000000/outputs/y"], want)
+
+
+BATCHNORM = "BatchNormalization{}(x, w, b, m, v)"
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "shape", "op"),
+    [
+        (12, "y, a, c, d, e = " + BATCHNORM.format(""), (4,), "batchnorm"),
+        (12, "y = " + BATCHNORM.format(""), (4,), "batchnorm"),
+        (15, "y, a, c = " + BATCHNORM.format("<training_mode=1>"), (4,), "batchnorm"),
+        (7, "y = " + BATCHNORM.format("<spatial=0>"), (4, 4), None),
+        (17, "y = own.LayerNormalization(x, w)", (4,), None),
+        (17, "y = LayerNormalization<axis=1>(x, w, b)", (4, 4), "layernorm"),
+        (23, "y = RMSNormalization<epsilon=0.5>(x, w)", (4,), "rmsnorm"),
+        (21, "y = GroupNormalization<num_groups=2>(x, w, b)", (4,), "groupnorm"),
+        (7, "y = InstanceNormalization(x, w, b)", (4,), "instancenorm"),
+        (11, "y = LogSoftmax(x)", (4,), None),
+    ],
+)
+def test_an_honest_node_is_replayed_as_what_it_is_or_not_at_all(cli, opset, node, shape, op):
+    weights = {name: RANDOM.uniform(0.5, 1.5, shape).astype(np.float32) for name in "wbmv"}
+    graph = f"g (float[5,4,4] x) => (float[] y) {{ {node} z = Softmax<axis=2>(x) }}"
+    own = "LayerNormalization (x, w) => (y) { y = Mul(x, w) }" * ("own." in node)
+    written(graph, opset, own, weights)
+    output_of(cli, X.reshape(5, 4, 4))
+    report = audit("t.h5")
+    assert report.match and not report.record["warnings"], report
+    assert [each["op"] for each in report.record["layers"]] == [op, "softmax", None]
+
+
+@pytest.mark.parametrize("room", [0.02, 0.9])
+def test_a_full_disk_gives_one_line_and_keeps_the_old_trace(cli, room):
+    """A limit on file size stands in for a full disk."""
+    limit, before = int(room * os.path.getsize(captured(cli, "m"))), snapshot()
+    job = start(
+        *("capture", "m.onnx", "--input", "x=x.npy", "-fo", "m.h5"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+    )
+    assert job.communicate()[1] == b"error: cannot write m.h5: File too large\n"
+    assert job.returncode == 3 and snapshot() == before

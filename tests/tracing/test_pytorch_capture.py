@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 from contextlib import suppress
 
 import h5py
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from small_models import ConvNet, Decoder, built, torch, traced
 
-from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.testing import audit, capture
 
 nn = torch.nn
@@ -106,3 +107,56 @@ def test_the_norms_of_transformers_replay(tmp_path, name):
         module(torch.randn(5, 48).bfloat16())
     (layer,) = audit(tmp_path / "t.h5").record["layers"]
     assert (layer["op"], layer["verdict"]) == ("rmsnorm", "ok")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma3n.Gemma3nRMSNorm", [{"with_scale": False}, {}]),
+        ("gemma4.Gemma4RMSNorm", [{"with_scale": False}, {}]),
+        ("convnext.ConvNextLayerNorm", [{}, {"data_format": "channels_first"}]),
+    ],
+)
+def test_a_stock_class_that_computes_two_things_is_not_blamed(tmp_path, name, settings):
+    family, kind = name.split(".")
+    modeling = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    model = _randomised(nn.Sequential(*(getattr(modeling, kind)(8, **each) for each in settings)))
+    with capture(model, tmp_path / "t.h5"):
+        model(torch.randn(2, 8, 8, 8))
+    report = audit(tmp_path / "t.h5")
+    assert report.match and report.record["layers"][0]["op"], report
+
+
+class OwnRMSNorm(nn.Module):
+    def __init__(self, offset=0):
+        super().__init__()
+        self.weight, self.eps, self.offset = nn.Parameter(torch.ones(8)), 1e-6, offset
+
+    def forward(self, x):
+        return torch.rms_norm(x, (8,), self.offset + self.weight, self.eps)
+
+
+def test_a_guess_is_trusted_only_for_layers_that_are_built_alike(tmp_path):
+    model = nn.Sequential(OwnRMSNorm(), OwnRMSNorm(offset=1), OwnRMSNorm())
+    model[2].forward = lambda x: x / x.norm()
+    with capture(model, tmp_path / "t.h5"):
+        model(torch.randn(4, 8))
+    layers = audit(tmp_path / "t.h5").record["layers"]
+    assert [each["verdict"] for each in layers] == ["ok", "unpaired", "fault", "unpaired"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("room", [0, 0.3, 0.999])
+@pytest.mark.parametrize("swallowed", [(), (Exception,)])
+def test_a_full_disk_gives_one_error_and_keeps_the_old_trace(tmp_path, room, swallowed):
+    """A limit on file size stands in for a full disk."""
+    path, model, tokens = traced(tmp_path / "t.h5"), built(Decoder), Decoder.sample()
+    old, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(MachineError, match=r"cannot write .*t\.h5: File too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(room * len(old)), limits[1]))
+        try:
+            with capture(model, path), suppress(*swallowed):
+                model(tokens)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == old and os.listdir(tmp_path) == ["t.h5"] and not has_hooks(model)
