@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorop_cli.check.diagnosis.faults import OpCheck
+from tensorop_cli.check.float8 import computed_in
 from tensorop_cli.check.rows import Rows
 from tensorop_cli.check.subject import Subject, unchanged_subject
 from tensorop_cli.check.sweep import Piece, sweep
@@ -43,7 +44,7 @@ class ExactStep(NamedTuple):
     def layout(self, name: str | None = None) -> Layout:
         return self.step.link.outputs[name or self.main_output]
 
-    def subject(self, name: str, dtype: DType | None) -> Subject:
+    def subject(self, name: str, dtype: DType | None, inputs_as: DType | None = None) -> Subject:
         work, runtime = self.step.link.work, self.runtime
         if work is None:
             want, slack = self._moved(self.x), self.slack and self._moved(self.slack)
@@ -56,8 +57,10 @@ class ExactStep(NamedTuple):
         operands = {n: in_shape(each, work.inputs[n].shape, runtime) for n, each in tensors.items()}
         if self.slack:
             operands["slack"] = in_shape(self.slack, work.domain, runtime)
-        rows, model = Rows(work.domain, work.reduced), self.step.op.model(name, dtype)
-        return Subject(rows, operands, model, self.layout(name).shape, dtype)
+        given = [each.layout.dtype for each in tensors.values()]
+        working = computed_in(dtype, self.layout().dtype, inputs_as or dtype, *given)
+        rows, model = Rows(work.domain, work.reduced), self.step.op.model(name, working)
+        return Subject(rows, operands, model, self.layout(name).shape, dtype, inputs_as)
 
     def then(self, step: CheckedLink) -> "ExactStep":
         """The result is not rounded on the way: its bound becomes the next step's slack."""

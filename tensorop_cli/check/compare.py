@@ -1,5 +1,6 @@
 """Two tensors with as many elements, one by one."""
 
+from contextlib import suppress
 from math import prod
 
 import numpy as np
@@ -9,7 +10,7 @@ from tensorop_cli.check.judging import Rule, judge_piece
 from tensorop_cli.check.places import Cells
 from tensorop_cli.check.results import Figures
 from tensorop_cli.check.rows import positions
-from tensorop_cli.check.subject import unchanged_subject
+from tensorop_cli.check.subject import Subject, unchanged_subject
 from tensorop_cli.check.sweep import Piece, sweep
 from tensorop_cli.check.tally import Tally
 from tensorop_cli.check.tolerance import Tolerance
@@ -21,10 +22,10 @@ from tensorop_cli.tensors.tensor import HostArray, Tensor
 class Comparison:
     def __init__(self, got: Tensor, want: Tensor, tolerance: Tolerance, runtime: Runtime) -> None:
         self._got, self._tolerance, self._runtime = got, tolerance, runtime
-        self._rule = Rule(tolerance, computed=False)
         self.shape, self.size = want.layout.shape, want.layout.size
         dtype = coarser(got.layout.dtype, want.layout.dtype)
         self._subject = unchanged_subject(want, None, dtype, runtime)
+        self._rule = Rule(scaled_to(self._subject, tolerance, runtime), computed=False)
 
     def figures(self) -> tuple[Figures, float]:
         """With the relative L2 distance."""
@@ -39,7 +40,9 @@ class Comparison:
             distance.merge(found[1])
 
         sweep(self._subject, self._got, self._runtime, examine, merge)
-        return tally.figures(self._tolerance.allowed(self._subject.dtype)), distance.relative
+        dtype, used = self._subject.dtype, self._rule.tolerance or self._tolerance
+        allowed = self._tolerance.allowed(dtype)._replace(atol=used.for_dtype(dtype).atol)
+        return tally.figures(allowed), distance.relative
 
     def worst_by_cell(self, cells: Cells) -> HostArray:
         """The largest error in each cell, as a multiple of what is allowed."""
@@ -59,3 +62,31 @@ class Comparison:
             lambda found: np.maximum.at(worst, *found),
         )
         return worst.reshape(cells.shape)
+
+
+class _Ordinary(Exception):
+    """The right values are not small throughout, so the rest need not be read."""
+
+
+def scaled_to(subject: Subject, tolerance: Tolerance, runtime: Runtime) -> Tolerance:
+    """With a default atol that suits the size of the right values."""
+    dtype, peaks = subject.dtype, [0.0]
+    if dtype is None or not tolerance.for_dtype(dtype).atol or tolerance.atol is not None:
+        return tolerance
+
+    def largest(piece: Piece) -> float:
+        want = piece.as_rows[1]
+        sizes = np.abs(want if want.dtype.kind in "fc" else want.astype(float))
+        if np.isfinite(peak := float(sizes.max())):
+            return peak
+        return float(np.nan_to_num(np.asarray(sizes), posinf=0).max())
+
+    def collect(peak: float) -> None:
+        if peak and tolerance.for_values(dtype, peak) == tolerance:
+            raise _Ordinary
+        peaks[0] = max(peaks[0], peak)
+
+    with suppress(_Ordinary), Runtime(runtime.settings) as without_progress:
+        sweep(subject, None, without_progress, largest, collect)
+        return tolerance.for_values(dtype, peaks[0])
+    return tolerance

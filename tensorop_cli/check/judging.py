@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorop_cli.check.float8 import is_float8, last_rounding
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sweep import Piece
 from tensorop_cli.check.tolerance import Tolerance
@@ -36,6 +37,9 @@ def judge(
         error = _integer_distance(got, want)
         return Judged(got, want, error, np.where(error > 0, np.inf, 0.0))
     (got, got_rest), (want, want_rest) = _as_float(got), _as_float(want)
+    if rule.computed and is_float8(dtype):
+        saturated = (np.abs(got) == dtype.bits.largest) & (want / got > 1)
+        want = np.where(saturated, got, want)
     rest = got_rest if want_rest is None else -want_rest
     error = np.abs(got - want if rest is None else got - want + rest)
     if not np.isfinite(error.max()):
@@ -59,7 +63,8 @@ def judge_piece(piece: Piece, subject: Subject, rule: Rule) -> Judged:
 def allowance(want: HostArray, bound: HostArray, dtype: DType, rule: Rule) -> HostArray:
     """The error that passes, unless the rule allows some ULP too."""
     if rule.tolerance is None:
-        return bound
+        rounds_last = rule.computed and is_float8(dtype)
+        return bound + last_rounding(np.abs(want) + bound, dtype) if rounds_last else bound
     rtol, atol, _ = rule.tolerance.for_dtype(dtype)
     return (atol or 0.0) + np.abs(want) * (rtol or 0.0)
 
@@ -88,6 +93,8 @@ def _excused(got: HostArray, want: HostArray, bound: HostArray, dtype: DType) ->
     if got.dtype.kind == "c" or want.dtype.kind == "c":
         return np.zeros(got.shape, bool)
     overflowed = np.isinf(got) & (want * np.sign(got) + bound > dtype.bits.largest)
+    if dtype.bits.specials != "ieee":
+        overflowed = np.isnan(got) & (np.abs(want) + bound > dtype.bits.largest)
     tainted = (np.isnan(got) & np.isinf(want)) | (np.isinf(got) & np.isnan(want))
     undefined = np.isnan(want) & np.isinf(bound) & (got == 0)
     return overflowed | tainted | undefined  # type: ignore[no-any-return]

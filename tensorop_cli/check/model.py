@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from tensorop_cli.check.float8 import last_rounding, lost_by_rounding
+from tensorop_cli.check.lazy import computed
 from tensorop_cli.check.rows import Arrays
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import FLOAT64, DType
@@ -108,6 +110,34 @@ class Model:
 
     def expect(self, arrays: Arrays, measures: Any) -> Expected:
         raise NotImplementedError
+
+    def earned_bound(
+        self, arrays: Arrays, measures: Any, got: HostArray, lost: HostArray
+    ) -> HostArray | None:
+        """A limit on the bound in each row of a dump, or None. Not asked of a channel's output.
+
+        A wide bound allows for an error that a whole row shares, such as that of its mean. A row
+        that is wrong in some other way gets no such allowance. `lost` is the error of a last
+        rounding to float8.
+        """
+        return None
+
+    def expect_of(
+        self, arrays: Arrays, measures: Any, got: HostArray | None, dtype: DType | None
+    ) -> Expected:
+        """As `expect`, with the bound that these values are held to."""
+        expected = self.expect(arrays, measures)
+        if got is None:
+            return expected
+        lost = lost_by_rounding(got, dtype)
+        if (limit := self.earned_bound(arrays, measures, got, lost)) is None:
+            return expected
+        got, want, bound = computed(got, *expected[:2])
+        # A row that fails anyway keeps its bound, which a diagnosis needs.
+        allowed = bound + lost + last_rounding(np.abs(want) + bound, dtype)
+        fails = np.isfinite(got) & (np.abs(got - want) > allowed)
+        limit = np.where(fails.any(axis=1, keepdims=True), np.inf, limit)
+        return expected._replace(bound=np.minimum(bound, limit))
 
     def with_operand(self, arrays: Arrays, name: str, values: HostArray) -> Arrays:
         """The arrays of a kernel that read these values for one of the `data`."""

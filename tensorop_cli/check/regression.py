@@ -8,6 +8,7 @@ import numpy as np
 from tensorop_cli.check.model import Expected
 from tensorop_cli.check.results import Stage
 from tensorop_cli.check.sample import Sample
+from tensorop_cli.core.dtypes import FLOAT64
 from tensorop_cli.tensors.tensor import HostArray
 
 
@@ -92,7 +93,7 @@ def least_squares(
 
 def recover(sample: Sample, terms: Terms) -> Recovered:
     (want, bound, _), got, groups = sample.right, sample.got, terms.groups
-    v = sample.model.arithmetic.v
+    v = max(sample.model.arithmetic.v, (sample.subject.dtype or FLOAT64).bits.roundoff)
     # What a wrong value was rounded by depends on its own size.
     allowed = bound + v * np.abs(np.nan_to_num(got, posinf=0, neginf=0))
     weights = np.where(np.isfinite(want) & (allowed > 0), 1 / allowed, 0)

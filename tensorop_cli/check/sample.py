@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tensorop_cli.check.float8 import is_float8
 from tensorop_cli.check.judging import Rule, judge
 from tensorop_cli.check.model import Expected, Model, measured
 from tensorop_cli.check.rows import Arrays, Rows, index_of, numbers, positions
@@ -102,7 +103,7 @@ class Sample:
             )
         else:
             self.got = self.arrays.pop("got")
-        self.right = self.expect()
+        self.right = self.expect(got=self.got)
 
     @property
     def x(self) -> HostArray:
@@ -121,7 +122,7 @@ class Sample:
             vars(other).pop(cached, None)
         vars(other).update(changes, _found={})
         if "right" not in changes and changes.keys() & {"arrays", "measures"}:
-            other.right = other.expect()
+            other.right = other.expect(got=other.got)
         return other
 
     def reading(self, arrays: Arrays, measured_on: Arrays | None = None) -> "Sample":
@@ -167,11 +168,17 @@ class Sample:
         return int(np.where(self.bad, self.excess(self.right), 0).max(axis=1).argmax())
 
     def expect(
-        self, model: Model | None = None, arrays: Arrays | None = None, measures: Any = None
+        self,
+        model: Model | None = None,
+        arrays: Arrays | None = None,
+        measures: Any = None,
+        got: HostArray | None = None,
     ) -> Expected:
-        """What the output would be with any of these changed."""
+        """What the output would be with any of these changed, and the bound that `got` earns."""
         subject = self.subject._replace(model=model or self.model)
-        expected = subject.model.expect(arrays or self.arrays, measures or self.measures)
+        got = None if self.model.reach == "channel" else got
+        arrays, measures = arrays or self.arrays, measures or self.measures
+        expected = subject.model.expect_of(arrays, measures, got, subject.dtype)
         if self.model.reach == "channel":
             shares = channel_shares(subject, box_shape(self._box), expected)
             expected = channel_values(subject, shares.reshape(3, -1, 1))
@@ -230,6 +237,9 @@ class Sample:
         if self.bias_weights is not None:
             return float(np.nansum(self.bias_weights * (self.got - expected.value)) ** 2)
         excess = self.excess(expected._replace(bound=self.right.bound))[self.bad]
+        if is_float8(self.subject.dtype):
+            # The last rounding takes up nearly all of the bound, under any guess.
+            excess = np.maximum(excess - 1, 0)
         return float(np.square(np.minimum(excess, 1e100)).sum())
 
 

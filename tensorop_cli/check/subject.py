@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorop_cli.check.float8 import computed_in
 from tensorop_cli.check.lazy import rounded
 from tensorop_cli.check.model import Model, Unchanged
 from tensorop_cli.check.rows import Arrays, Rows, numbers
@@ -51,7 +52,7 @@ class Subject(NamedTuple):
         return {name: each for name, each in self.operands.items() if name not in full}
 
     def held_to(self, dtype: DType) -> "Subject":
-        return self._replace(model=self.model.held_to(dtype), dtype=dtype)
+        return self._replace(model=self.model.held_to(computed_in(dtype)), dtype=dtype)
 
     def tiles(self, box: Box) -> dict[str, Tensor]:
         return {n: t.tile(operand_box(t.layout.shape, box)) for n, t in self.operands.items()}

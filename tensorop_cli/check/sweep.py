@@ -81,7 +81,8 @@ def sweep(
     def of_rows(tile: Tile[None], arrays: Arrays, measures: Any) -> list[_Found]:
         if model.reach == "row" and not rows.starts_in(tile.box):
             return []
-        box, expected = operand_box(subject.placed, tile.box), model.expect(arrays, measures)
+        box = operand_box(subject.placed, tile.box)
+        expected = model.expect_of(arrays, measures, arrays.get("got"), subject.dtype)
         return [examine(Piece(box, rows, arrays.get("got", expected.value), expected, measures))]
 
     def examined(tile: Tile[None], expected: Expected) -> list[_Found]:

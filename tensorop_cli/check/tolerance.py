@@ -11,6 +11,8 @@ _DEFAULTS = {
     FLOAT32: (1.3e-6, 1e-5),
     FLOAT64: (1e-7, 1e-7),
 }
+# The default atol is at most this share of the largest right value, or the dtype's rtol if more.
+_SHARE_OF_LARGEST = 1e-4
 
 
 class Allowed(NamedTuple):
@@ -43,6 +45,16 @@ class Tolerance(NamedTuple):
             rtol=rtol if self.rtol is None else self.rtol,
             atol=atol if self.atol is None else self.atol,
         )
+
+    def for_values(self, dtype: DType, largest: float) -> "Tolerance":
+        """With the default atol shrunk, if the largest right magnitude is small but not 0."""
+        if self.atol is not None or self.ulps is not None or dtype not in _DEFAULTS or not largest:
+            return self
+        (rtol, atol), bits = _DEFAULTS[dtype], dtype.bits
+        # Devices flush subnormals to zero, though not those of float16.
+        least = bits.smallest if dtype == FLOAT16 else 2.0**bits.min_exponent
+        shrunk = max(float(f"{largest * max(rtol, _SHARE_OF_LARGEST):.2g}"), least)
+        return self._replace(atol=shrunk) if shrunk < atol else self
 
     def allowed(self, dtype: DType | None) -> Allowed:
         source = "exact" if dtype is None else "flags" if self.given else "default"

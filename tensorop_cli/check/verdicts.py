@@ -7,13 +7,15 @@ import numpy as np
 
 from tensorop_cli.check.case import Case
 from tensorop_cli.check.chain import CheckedLink, ExactStep
+from tensorop_cli.check.compare import scaled_to
 from tensorop_cli.check.diagnosis.agreement import agreed_causes
-from tensorop_cli.check.diagnosis.bias import BiasTest
+from tensorop_cli.check.diagnosis.bias import BiasTest, channel_bias
 from tensorop_cli.check.diagnosis.misreadings import widened_from
 from tensorop_cli.check.diagnosis.ranking import Diagnosis, has_a_name, not_shown
+from tensorop_cli.check.float8 import is_float8
 from tensorop_cli.check.judging import Rule
 from tensorop_cli.check.results import UNKNOWN, Cause, Figures, Verdict
-from tensorop_cli.check.sample import Origin, Stored
+from tensorop_cli.check.sample import Origin, Sample, Stored
 from tensorop_cli.check.sampling import whole_sample
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.tolerance import Allowed, Tolerance
@@ -23,7 +25,7 @@ from tensorop_cli.core.layout import Layout
 from tensorop_cli.core.text import format_shape
 from tensorop_cli.engine.run_work import in_shape
 from tensorop_cli.engine.runtime import Runtime
-from tensorop_cli.tensors.tensor import Storage, Tensor
+from tensorop_cli.tensors.tensor import HostArray, Storage, Tensor
 
 
 class Dump(NamedTuple):
@@ -78,10 +80,8 @@ class _Checker(NamedTuple):
         if is_plain and not subject.model.variant(None):
             placed = in_shape(dump.tensor, subject.placed, last.runtime)
             sample = whole_sample(subject, origin, placed, rule, last.runtime)
-        if sample and not sample.bad.any():
-            test = BiasTest(sample, last.step.op) if self._may_hide_bias(subject) else None
-            if not test or test.bias_of(sample.got) is None:
-                return Verdict(None, None, None, 0, None, origin.row_noun, [], None)
+        if sample and not sample.bad.any() and not self._bias(sample, last):
+            return Verdict(None, None, None, 0, None, origin.row_noun, [], None)
         return self.verdict(name, self.judged(name)[0])
 
     def judged(self, name: str, held_to: DType | None = None) -> list[Case]:
@@ -98,14 +98,22 @@ class _Checker(NamedTuple):
         narrow = coarser(stored, last.layout().dtype, of_main)
         if (
             case.values_match
+            or narrow is None
             or narrow == stored
             or not last.computes
             or last.slack
             or self.tolerance.given
         ):
             return [case]
-        other = self._examine(last, name, dump, held_to, narrow)
-        return [other] if other.values_match else [case, other]
+        # A float8 result does not show that x was a half, widened to be saved. Its values do.
+        halves = _halves_holding(case.sample) if is_float8(narrow) else []
+        cases = [case]
+        for dtype in (*halves[:1], narrow):
+            if not _is_lost_by_rounding(case.sample, dtype):
+                cases[1:] = [self._examine(last, name, dump, held_to, dtype)]
+            if cases[-1].values_match:
+                return cases[-1:]
+        return cases
 
     def diagnosed(self, name: str, cases: list[Case]) -> Diagnosis:
         """The first way of reading the inputs and the dump under which a cause has a name."""
@@ -121,7 +129,7 @@ class _Checker(NamedTuple):
     def verdict(self, name: str, case: Case) -> Verdict:
         shape, subject = case.got.layout.shape, case.subject
         problem = f"has shape {format_shape(shape)}, not {format_shape(subject.shape)}"
-        figures = case.tally.figures(self._allowed(subject)) if case.tally else None
+        figures = case.tally.figures(self._allowed(case)) if case.tally else None
         passes = case.values_match and shape == subject.shape
         warnings = _leniency(name, subject, figures) if figures and passes else []
         if case.tally and case.tally.zeros_for_nan:
@@ -147,7 +155,8 @@ class _Checker(NamedTuple):
         if last.computes:
             hidden = not_shown(diagnosed, last.step.op, test)
         else:
-            causes, hidden = self._looking_back(case, causes)
+            case, causes, hidden = self._looking_back(case, causes)
+            diagnosed = case
         named = {each.id for each in causes}
         return self.verdict(name, case)._replace(
             causes=causes,
@@ -166,10 +175,19 @@ class _Checker(NamedTuple):
     ) -> Case:
         subject, origin, rule = self._terms_of(at, name, dump, held_to, inputs_as)
         case = best_reading(Case(subject, origin, dump.tensor, rule, at.runtime))
-        if case.values_match and (test := self._bias_test(case, at)):
-            case.bias = test.bias_of(test.sample.got)
-            test.sample.bias_weights = None if case.bias is None else test.weights
+        is_tested = self._may_hide_bias(subject) or subject.model.reach == "channel"
+        if case.values_match and is_tested and (sample := case.sample):
+            case.bias, sample.bias_weights = self._bias(sample, at) or (None, None)
         return case
+
+    def _bias(self, sample: Sample, at: ExactStep) -> tuple[float, HostArray] | None:
+        """With the weights that sum the errors to it."""
+        if self._may_hide_bias(sample.subject):
+            test = sample.once(BiasTest, at.step.op)
+            if (bias := test.bias_of(sample.got)) is not None:
+                return bias, test.weights
+        has_channels = sample.model.reach == "channel" and not self.tolerance.given
+        return channel_bias(sample, at.step.op) if has_channels else None
 
     def _terms_of(
         self,
@@ -180,8 +198,9 @@ class _Checker(NamedTuple):
         inputs_as: DType | None = None,
     ) -> tuple[Subject, Origin, Rule]:
         dtype = held_to or coarser(at.layout(name).dtype, dump.tensor.layout.dtype)
-        subject = at.subject(name, dtype)._replace(inputs_as=inputs_as)
-        rule = Rule(self.tolerance if self.tolerance.given else None, not subject.is_exact)
+        subject = at.subject(name, dtype, inputs_as)
+        given = scaled_to(subject, self.tolerance, at.runtime) if self.tolerance.given else None
+        rule = Rule(given, not subject.is_exact)
         stored = {
             name: Stored(each, self.wholes.get(each.storage, each.layout))
             for name, each in {"x": at.x, **at.step.link.sides}.items()
@@ -194,31 +213,63 @@ class _Checker(NamedTuple):
 
     def _may_hide_bias(self, subject: Subject) -> bool:
         """In a wider dtype, each element's own bound is tight enough."""
-        return subject.dtype in HALVES and not self.tolerance.given
+        return subject.model.arithmetic.dtype in HALVES and not self.tolerance.given
 
     def _bias_test(self, case: Case, at: ExactStep) -> BiasTest | None:
         if not self._may_hide_bias(case.subject) or not case.sample:
             return None
         return case.sample.once(BiasTest, at.step.op)
 
-    def _looking_back(self, case: Case, causes: list[Cause]) -> tuple[list[Cause], list[str]]:
-        """After layout steps, the causes and blind spots are those of the last that computes."""
+    def _looking_back(self, case: Case, causes: list[Cause]) -> tuple[Case, list[Cause], list[str]]:
+        """After layout steps, the causes and blind spots are those of the last that computes.
+
+        So is the verdict, if the values pass one by one and fail that step's tests of many.
+        """
         got = case.got
         if got.layout.shape != case.subject.shape or not any(s.computes for s in self.steps):
-            return causes, []
+            return case, causes, []
         number = len(self.steps)
         while not (at := self.steps[number - 1]).computes:
             number, got = number - 1, at.undo(got)
         inner = self._examine(at, at.main_output, Dump(case.origin.ref, got))
-        if causes and causes[0].id == UNKNOWN and not inner.values_match:
+        converts = any(each.step.converts for each in self.steps[number:])
+        if case.values_match and not inner.values_match and not converts:
+            case = inner
+        if (case is inner or (causes and causes[0].id == UNKNOWN)) and not inner.values_match:
             place, found = f"in step {number} ({at.step.name}), ", Diagnosis(inner, at.step.op)
             causes = [each._replace(evidence=place + each.evidence) for each in found.causes()]
-        return causes, not_shown(inner, at.step.op)
+        return case, causes, not_shown(inner, at.step.op)
 
-    def _allowed(self, subject: Subject) -> Allowed:
+    def _allowed(self, case: Case) -> Allowed:
+        subject = case.subject
         if self.tolerance.given or subject.dtype is None:
-            return self.tolerance.allowed(subject.dtype)
+            return (case.rule.tolerance or self.tolerance).allowed(subject.dtype)
         return Allowed("exact" if subject.is_exact else "derived", subject.dtype)
+
+
+def _halves_holding(sample: Sample | None) -> list[DType]:
+    if sample is None or sample.subject.operands["x"].layout.dtype in HALVES:
+        return []
+    return [
+        dtype
+        for dtype in reversed(HALVES)
+        if np.array_equal(dtype.rounded(sample.x), sample.x, equal_nan=True)
+    ]
+
+
+def _is_lost_by_rounding(sample: Sample | None, dtype: DType) -> bool:
+    """Whether x in this dtype keeps little of its spread, and the dump little of the truth."""
+    if sample is None:
+        return False
+    x, want = sample.x, sample.right.value
+
+    def is_far(values: HostArray, right: HostArray, size: HostArray) -> bool:
+        known = np.isfinite(right + size)
+        return not np.linalg.norm((values - right)[known]) <= np.linalg.norm(size[known]) / 2
+
+    spread = x - x.mean(axis=1, keepdims=True)
+    added = sample.arrays.get(sample.model.added_last, 0.0) if want.shape == x.shape else 0.0
+    return is_far(dtype.rounded(x), x, spread) and is_far(sample.got, want, want - added)
 
 
 def _leniency(name: str, subject: Subject, figures: Figures) -> list[str]:

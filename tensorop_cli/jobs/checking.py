@@ -57,6 +57,14 @@ def check_outputs(
         verdicts = judge_outputs(
             with_values(x), links, dumps, job.tolerance, runtime, wholes, job.explains
         )
+    empty = [n for n, each in dumps.items() if verdicts[n].match and not each.tensor.layout.size]
+    if len(empty) == len(dumps):
+        raise InputError(
+            f"{format_list(empty)} {'hold' if empty[1:] else 'holds'} no values, "
+            "so there is nothing to check",
+            "Give the kernel an input that is not empty.",
+        )
+    warnings += [f"{name} is empty, so only its shape was checked" for name in empty]
     warnings += [text for each in opened.values() for text in each.warnings]
     warnings += [text for verdict in verdicts.values() for text in verdict.warnings]
     return {name: Checked(Described.of(opened[name]), verdicts[name]) for name in opened}, warnings

@@ -57,10 +57,13 @@ class Compared(NamedTuple):
 
 def run_compare(job: CompareJob, progress: Progress | None = None) -> Result[Compared]:
     start, done = perf_counter(), 0
+    got_ref = job.got if isinstance(job.got, str) else "got"
+    want_ref = job.want if isinstance(job.want, str) else "want"
     if job.plot is not None:
         check_plot(job.plot, job.force)
     with Reader(job.settings.memory) as reader, np.errstate(all="ignore"):
         pairing, compared, match = _Pairing(job, reader), PackedList[ComparedPair](), True
+        empty: list[str] = []
         for pair in pairing:
             figures = distance = None
             if pair.is_comparable:
@@ -73,11 +76,18 @@ def run_compare(job: CompareJob, progress: Progress | None = None) -> Result[Com
                 each := ComparedPair(pair.key, got, want, pair.problem, figures, distance)
             )
             match &= each.match
+            if each.match and figures and not figures.elements:
+                empty.append(pair.key or "")
+        if len(empty) == len(compared):
+            raise InputError(
+                f"{got_ref} and {want_ref} hold no values, so there is nothing to compare",
+                "See that the tensors were filled before they were saved.",
+            )
         warnings = list(pairing.warnings)
+        if empty:
+            warnings.append(f"empty, so only their shapes were compared: {_some(empty)}")
         drawn = job.plot if job.plot and _draw(job.plot, job, pairing, compared, warnings) else None
     timing = {"total_s": perf_counter() - start}
-    got_ref = job.got if isinstance(job.got, str) else "got"
-    want_ref = job.want if isinstance(job.want, str) else "want"
     found = Compared(got_ref, want_ref, match, compared, pairing.skipped, drawn, timing)
     return result("compare", found, warnings, match)
 
@@ -168,9 +178,12 @@ class _Pairing:
                 "tensorop inspect lists what they do hold.",
             )
         if self.skipped:
-            more = len(self.skipped) - _MOST_NAMED
-            named = self.skipped[:_MOST_NAMED] + [plural(more, "other")] * (more > 0)
-            self.warnings[f"not arrays of numbers, so not compared: {format_list(named)}"] = None
+            self.warnings[f"not arrays of numbers, so not compared: {_some(self.skipped)}"] = None
+
+
+def _some(keys: list[str]) -> str:
+    more = len(keys) - _MOST_NAMED
+    return format_list(keys[:_MOST_NAMED] + [plural(more, "other")] * (more > 0))
 
 
 def _paired(key: str | None, got: Input, want: Input) -> _Pair:

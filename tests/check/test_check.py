@@ -106,6 +106,9 @@ def test_its_own_outputs_match(cli, flags, values):
     op, *words = flags.split()
     if cli(op, "x.npy", *words, "-o", "out.h5").code == 0:
         result = cli(op, "x.npy", *words, "--check", "out.h5", "--json")
+        if values == "empty" and "--dim 0" not in flags:
+            assert result.code == 2 and "nothing to check" in result.stdout
+            return
         assert result.code == 0 and list(result.record["check"]) == list(result.record["outputs"])
     else:
         assert (op, values) == ("norm", "empty")

@@ -95,9 +95,8 @@ def test_integers_are_equal_or_not(compare):
     assert compare([True, False], np.array([1, 0], np.int8))["match"]
 
 
-def test_scalars_empty_tensors_and_complex_numbers(compare):
+def test_scalars_and_complex_numbers(compare):
     assert compare(1.0, 2.0)["max_abs"]["index"] == []
-    assert compare(np.zeros((0, 3)), np.zeros((0, 3)))["match"]
     assert compare([1 + 2j, 3j], [1 + 2j, 3 + 7j])["max_abs"]["error"] == 5
 
 

@@ -137,6 +137,10 @@ class OpCheck:
         """Besides rounding or truncating the exact result once."""
         yield from ()
 
+    def before_last_rounding(self, sample: Sample) -> Iterator[HostArray]:
+        """What sound kernels may have by then, but for a factor of one or two roundings."""
+        yield from ()
+
     def error_sizes(self, sample: Sample) -> HostArray:
         """The test for a bias divides each error by these."""
         return sample.right.bound
@@ -145,6 +149,10 @@ class OpCheck:
         """The bias, in roundings, that a sound order which is not listed may leave."""
         rows = len(np.unique(sample.right.value[:, :2], axis=0))
         return min(1.0, 2 / rows**0.5)
+
+    def factor_range(self, sample: Sample) -> tuple[float, float] | None:
+        """The factors that a sound kernel may leave on all channels, if their bounds are wide."""
+        return None
 
     def follows_from(self, sample: Sample, other: Sample) -> bool:
         """Whether the wrong statistics that another output shows would leave this one's errors."""

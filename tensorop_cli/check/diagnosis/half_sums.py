@@ -112,6 +112,9 @@ def like_half_sums(terms: HostArray, observed: Estimate, dtype: DType) -> HalfSu
 
 def _are_values_of(dtype: DType, values: HostArray, noise: HostArray) -> bool:
     allowed = 5 * noise + 4 * FLOAT32.bits.roundoff * np.abs(values)
+    # A few values that are known to no better than a step are near one whatever they are.
+    if len(values) < 3 and (allowed >= dtype.bits.roundoff * np.abs(values)).all():
+        return False
     return bool(np.mean(np.abs(dtype.rounded(values) - values) <= allowed) >= 0.85)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from tensorop_cli.check.case import Case
 from tensorop_cli.check.diagnosis.alternatives import Alternative
 from tensorop_cli.check.diagnosis.faults import OpCheck
+from tensorop_cli.check.float8 import last_rounding
 from tensorop_cli.check.results import Cause
 from tensorop_cli.check.rows import index_of, numbers, squeezed
 from tensorop_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, DType, coarser
@@ -130,6 +131,7 @@ def _holds_examples(case: Case, got: Tensor) -> bool:
     examples = case.tally.examples if case.tally and not case.rule.tolerance else []
     for position, _, want, bound in examples[:: len(examples) // _EXAMPLES_TRIED + 1]:
         box = tuple((at, 1) for at in index_of(position, got.layout.shape))
+        bound += float(last_rounding(abs(want) + bound, case.subject.dtype))
         if bound < abs(numbers(got.tile(box)).item() - want) < np.inf:
             return False
     return True

@@ -14,6 +14,7 @@ from tensorop_cli.check.diagnosis.addressing import displaced_results, other_str
 from tensorop_cli.check.diagnosis.alternatives import Alternative
 from tensorop_cli.check.diagnosis.bias import BiasTest
 from tensorop_cli.check.diagnosis.coverage import filled, unwritten
+from tensorop_cli.check.diagnosis.evidence import with_evidence
 from tensorop_cli.check.diagnosis.faults import TIE, Change, Fault, Fit, Guesser, OpCheck
 from tensorop_cli.check.diagnosis.misreadings import other_dtypes, other_orders, other_shape
 from tensorop_cli.check.diagnosis.plain_errors import plain_errors
@@ -27,6 +28,7 @@ _MOST_ELEMENTS_FOR_ALTERNATIVES = 1 << 18
 _MOST_ELEMENTS_FOR_TIES = 1 << 22
 _SOUND_MISFIT = 0.3
 _CHANGES_FOLLOWED = 3
+_MOST_NUMBERS_OF_A_ROW = 3
 _ROUNDS_OF_TWO_STAGES = 12
 
 
@@ -139,7 +141,8 @@ class Diagnosis:
         sample.best_fixed_score = min((fit.score for fit in fits), default=math.inf)
         fits += tried((fault.stage, each) for fault in faults for each in fault.fitted)
         if sample.model.reach == "channel":
-            return [*fits, *rows_summed(sample), *tried([("accumulation", plain_errors)])]
+            plain = list(tried([("accumulation", plain_errors)]))
+            return with_evidence(sample, [*fits, *rows_summed(sample), *plain], plain, False)
         by_rows = stages.by_rows(sample, op)
         by_columns = (
             [] if by_rows and sample.model.needs_whole_rows else list(stages.by_columns(sample, op))
@@ -147,16 +150,16 @@ class Diagnosis:
         stage: Stage | None = next(
             (each.cause.stage for each in (by_rows, *by_columns) if each), "affine"
         )
-        fits += [*tried([(stage, plain_errors)]), *by_columns]
+        plain = list(tried([(stage, plain_errors)]))
+        fits += [*plain, *by_columns]
         if by_rows:
             namers = [row_sums.wrong_count, row_sums.partial_sum, row_sums.mixed_rows]
-            return [
-                *fits,
-                *stages.scaled_terms(sample, op),
-                *row_sums.named_sums(sample, op, namers),
-                by_rows,
-            ]
-        return [*fits, *stages.by_shards(sample, op)]
+            fits += stages.scaled_terms(sample, op)
+            fits += [*row_sums.named_sums(sample, op, namers), by_rows]
+        else:
+            fits += stages.by_shards(sample, op)
+        is_too_short = sample.got.shape[1] <= _MOST_NUMBERS_OF_A_ROW
+        return with_evidence(sample, fits, plain, bool(by_rows) or is_too_short)
 
     def _changes(self, sample: Sample) -> Iterator[Change]:
         for fault in self._faults:

@@ -58,7 +58,7 @@ def best_subset(sums: Sequence[RecoveredSum], runs: Sequence[int]) -> Subset | N
     # How often a wrong choice of as many terms would come this close.
     reach = 2 * noise * max(1, math.sqrt(cost / len(found)))
     chance = np.prod(np.minimum(1, reach / (spread * math.sqrt(fewer))))
-    return subset if rank * chance < 0.01 else None
+    return subset if cost < math.inf and rank * chance < 0.01 else None
 
 
 def term_counts(sums: Sequence[RecoveredSum], runs: Sequence[int]) -> Iterator[HostArray]:
@@ -97,6 +97,9 @@ def _stacked(sums: Sequence[RecoveredSum], most: int) -> tuple[HostArray, HostAr
     usable = np.flatnonzero(
         np.isfinite(found + noise + terms.sum(axis=1, keepdims=True)) & (noise > 0)
     )
+    # A copy of a sum is no further evidence.
+    both = np.hstack([terms.sum(axis=1, keepdims=True), found])[usable]
+    usable = usable[np.sort(np.unique(both, axis=0, return_index=True)[1])]
     chosen = usable[np.unique(np.linspace(0, len(usable) - 1, min(most, len(usable))).astype(int))]
     return terms[chosen], found[chosen], noise[chosen]
 

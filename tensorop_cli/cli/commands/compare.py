@@ -63,7 +63,7 @@ COMMAND = Command(
             argument("got", "GOT", "The tensor, container or group to judge."),
             argument("want", "WANT", "What it should hold."),
             flag("--rename", "OLD=NEW", _RENAME_HELP, many=True),
-            *tolerance_flags("Tolerance (default: that of torch.testing.assert_close)"),
+            *tolerance_flags("Tolerance (default: assert_close's, tighter for small values)"),
             flag("--plot", "FILE", "Draw the error map into a .png, .svg or .pdf.", "Output"),
             switch("-f --force", "Replace a picture that exists.", "Output"),
             *report_switches("Output"),

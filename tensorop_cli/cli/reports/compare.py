@@ -6,7 +6,7 @@ from itertools import islice
 from rich.text import Text
 
 from tensorop_cli.check.results import Decade, ErrorMap, Figures, Largest
-from tensorop_cli.check.tolerance import Allowed
+from tensorop_cli.check.tolerance import Allowed, Tolerance
 from tensorop_cli.cli.reports.tables import facts, table
 from tensorop_cli.cli.terminal import Report, printable, printable_command
 from tensorop_cli.core.packed import PackedList
@@ -63,8 +63,10 @@ def describe_tolerance(tolerance: Allowed) -> str:
     ways = [" + ".join(terms)] * bool(terms)
     ways += [f"{ulps:g} ULP of {tolerance.dtype}"] if ulps else []
     text = ", or ".join(ways) or "nothing: the values must be equal"
-    is_default = tolerance.source == "default"
-    return f"{text}, the default for {tolerance.dtype}" if is_default else text
+    if tolerance.source != "default":
+        return text
+    is_shrunk = tolerance != Tolerance().allowed(tolerance.dtype)
+    return f"{text}, the default for {tolerance.dtype}" + " values this small" * is_shrunk
 
 
 def details(found: Figures) -> Report:

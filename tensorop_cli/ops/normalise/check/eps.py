@@ -29,7 +29,7 @@ _DEFAULTS = {
     },
 }
 _USUAL = (1e-3, 1e-4, 1e-5, 1e-6, 2**-23, 1e-7, 1e-8, 1e-12, 0.0)
-_LARGEST_LIKELY = 1e-2
+_LARGEST_LIKELY, _LARGEST_POSSIBLE = 1e-2, 1.0
 _STANDARD_ERRORS = 3
 
 
@@ -58,7 +58,7 @@ def eps_value(sample: Sample) -> Guesses:
     # Rows that disagree by more than their noise widen the uncertainty.
     scatter = math.sqrt(max(1.0, np.sum(((each - estimate) / noise) ** 2) / max(1, each.size - 1)))
     uncertainty = _STANDARD_ERRORS * scatter * float(noise.min() / np.sqrt(weights.sum()))
-    if not math.isfinite(estimate + uncertainty):
+    if not math.isfinite(estimate + uncertainty) or estimate - uncertainty > _LARGEST_POSSIBLE:
         return
     estimate = max(estimate, 0.0)
     figures = {"estimate": estimate, "uncertainty": uncertainty}
@@ -68,7 +68,9 @@ def eps_value(sample: Sample) -> Guesses:
         (eps for eps in _USUAL if abs(eps - estimate) <= reach), key=lambda e: abs(e - estimate)
     )
     short = float(f"{estimate:.0e}")
-    if not near and abs(short - estimate) <= reach < estimate / 50 and short <= _LARGEST_LIKELY:
+    # With no other row to bear it out, a number must be round to more digits.
+    is_sharp = reach < estimate / (50 if each.size > 1 else 1000)
+    if not near and abs(short - estimate) <= reach and is_sharp and short <= _LARGEST_LIKELY:
         near = [short]
     if len(near) > 1 and estimate <= 1.5 * uncertainty:
         evidence = (

@@ -37,6 +37,7 @@ from tensorop_cli.ops.normalise.check import (
     statistics,
 )
 from tensorop_cli.ops.normalise.check.model import RUNNING, NormaliseModel
+from tensorop_cli.ops.normalise.check.wide_rows import WideRowModel
 from tensorop_cli.ops.normalise.passes import Normalisation
 
 
@@ -56,7 +57,7 @@ class NormaliseCheck(OpCheck):
     def model(self, output: str, dtype: DType) -> NormaliseModel:
         passes, recipe, work = self._passes, self._passes.recipe, self._passes.work()
         summed = [axis for axis, size in enumerate(work.outputs[output].shape) if size == 1]
-        return NormaliseModel(
+        return WideRowModel(
             arithmetic=Arithmetic(dtype),
             output=output,
             eps=passes.how.eps,
@@ -127,6 +128,10 @@ class NormaliseCheck(OpCheck):
 
     def shared_roundings(self, sample: Sample) -> float:
         return orders.shared_roundings(sample)
+
+    def factor_range(self, sample: Sample) -> tuple[float, float] | None:
+        assert isinstance(sample.model, WideRowModel)
+        return sample.model.factor_range(sample)
 
     def follows_from(self, sample: Sample, other: Sample) -> bool:
         return statistics.follows_from(sample, other)

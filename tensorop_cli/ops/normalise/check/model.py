@@ -60,6 +60,8 @@ class Measures(NamedTuple):
     """What a sound kernel's mean may be off by, times rstd."""
     rstd_error: HostArray
     """Relative."""
+    from_mean: HostArray = _ZERO
+    """The part of `rstd_error` that comes of taking the squares about a wrong mean."""
     g_mean: HostArray = _ZERO
     gh_mean: HostArray = _ZERO
     g_size: HostArray = _ZERO
@@ -194,6 +196,7 @@ class NormaliseModel(Model):
                 offset=_ZERO,
                 gain=rstd,
                 mean_error=_ZERO,
+                from_mean=_ZERO,
                 rstd_error=_ZERO + 4 * self.arithmetic.u,
             )
             if self.uses_running:
@@ -211,6 +214,7 @@ class NormaliseModel(Model):
             measures = measures._replace(
                 mean_error=2 * measures.mean_error + mean_lost * rstd,
                 rstd_error=2 * measures.rstd_error + rstd_lost / rstd + about_it,
+                from_mean=2 * measures.from_mean + about_it,
             )
         return (yield from self.with_gradient_sums(measures))
 
@@ -251,6 +255,13 @@ class NormaliseModel(Model):
         shifted = measures.mean_error + 4 * u * condition + half * np.minimum(condition, 1)
         if "slack" in arrays:
             shifted = shifted + arrays["slack"] * measures.rstd
+        return self.elements(arrays, h, shifted, measures)
+
+    def elements(
+        self, arrays: Arrays, h: HostArray, shifted: HostArray, measures: Measures
+    ) -> Expected:
+        """Of y or dx. `shifted` is the error in `h` that does not grow with it."""
+        v = self.arithmetic.v
         if self.output == "dx":
             return self._with_dsum(arrays, self._dx(arrays, h, shifted, measures))
         weight, bias = arrays.get("weight", 1.0), arrays.get("bias", _ZERO)
@@ -303,7 +314,8 @@ class NormaliseModel(Model):
             # Frameworks pass eps as a float32, to float64 kernels too.
             + FLOAT32.bits.roundoff * (floor * gain) ** 2
         )
-        errors = mean_error + inherited * self.centred, variance_error / 2 + 4 * u + inherited
+        rstd_error = variance_error / 2 + 4 * u + inherited
+        errors = mean_error + inherited * self.centred, rstd_error, mean_error**2 / 2
         return Measures(width, low, high, scale, shift, offset, gain, spread / scale, *errors)
 
     def _statistic(self, measures: Measures) -> Expected:

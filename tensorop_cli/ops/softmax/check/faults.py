@@ -93,6 +93,9 @@ class SoftmaxCheck(OpCheck):
     def orders(self, sample: Sample) -> Iterator[Order]:
         return totals.orders(sample)
 
+    def before_last_rounding(self, sample: Sample) -> Iterator[HostArray]:
+        return totals.before_last_rounding(sample)
+
     def error_sizes(self, sample: Sample) -> HostArray:
         """However its logits are rounded, a row sums to 1. These sizes test that sum."""
         return np.sqrt(sample.right.value) if _tests_the_sum(sample) else sample.right.bound
@@ -142,6 +145,9 @@ class GradientCheck(OpCheck):
 
     def sums(self, sample: Sample) -> Iterator[Sums]:
         return gradient.recovered_sums(sample)
+
+    def before_last_rounding(self, sample: Sample) -> Iterator[HostArray]:
+        yield sample.right.value
 
     def probe_shapes(self, rows: Rows) -> dict[str, Shape]:
         return {"x": rows.domain, "dy": rows.domain}

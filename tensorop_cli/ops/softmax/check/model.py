@@ -7,13 +7,18 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from tensorop_cli.check.lazy import computed
 from tensorop_cli.check.model import Expected, Gather, Measuring, Model
+from tensorop_cli.check.row_fit import fit_rows
 from tensorop_cli.check.rows import Arrays
 from tensorop_cli.check.sums import RowSum, row_sum
 from tensorop_cli.core.scaled import two_sum
 from tensorop_cli.tensors.tensor import HostArray
 
 _USELESS_ERROR = 0.1
+# The relative error, shared by a row, from which its bound is called wide.
+_WIDE = 1e-3
+_MOST_OF_LOGSUMEXP = 0.5
 
 
 class Exponentials(NamedTuple):
@@ -76,6 +81,34 @@ class SoftmaxModel(Model):
         bound = np.minimum(_times(value, np.expm1(np.minimum(error + 2 * a.v, 50))), 1) + a.tiny
         return Expected(value, np.where(measures.maximum == -np.inf, np.inf, bound))
 
+    def earned_bound(
+        self, arrays: Arrays, measures: Exponentials, got: HostArray, lost: HostArray
+    ) -> HostArray | None:
+        """However far its large logits were rounded, a row's probabilities sum to 1."""
+        a, n = self.arithmetic, measures.width
+        of_maximum = np.asarray(self._logit_rounding * np.abs(measures.maximum))
+        wide = np.isfinite(of_maximum) & (of_maximum > max(_WIDE, 4 * a.half))
+        if got.shape[1] < n or not wide.any():
+            return None
+        # A kernel that subtracts logsumexp rounds that, as it does the maximum.
+        logits = a.dtype.rounded(np.asarray(self.logits(arrays)))
+        logsumexp = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        rounding = np.fmax(
+            np.abs(a.dtype.rounded(logsumexp) - logsumexp),
+            np.minimum(a.u * np.abs(logsumexp), _MOST_OF_LOGSUMEXP),
+        )
+        allowed = np.fmax(np.minimum(of_maximum, _USELESS_ERROR), rounding)
+        allowed = allowed + n * (a.u + a.tiny) + a.v * (4 + 2 * math.log(n))
+        want, got = computed(self.expect(arrays, measures).value, got)
+        least, most = (row_sum(np.exp(e) if self.log else e) for e in (got - lost, got + lost))
+        is_off = (least > np.exp(allowed)) | (most < np.exp(-allowed))
+        strict = allowed + a.v * np.abs(want) if self.log else allowed * want + a.tiny
+        return np.where(wide & is_off, strict, np.inf)
+
+    @property
+    def _logit_rounding(self) -> float:
+        return 2 * self.arithmetic.u + self.arithmetic.half * self.scale_rounds
+
     def logits(self, arrays: Arrays) -> HostArray:
         return self.scale * arrays["x"]
 
@@ -87,8 +120,7 @@ class SoftmaxModel(Model):
 
     def _exponent_error(self, arrays: Arrays, apart: HostArray, maximum: HostArray) -> HostArray:
         """Of `s - maximum`, with that of exp itself as a change in its argument."""
-        a = self.arithmetic
-        rounding = 2 * a.u + a.half * self.scale_rounds
+        a, rounding = self.arithmetic, self._logit_rounding
         # Logits that equal the maximum round alike and cancel, as in a fully masked row.
         # So where their error is large, most of it is moved to the others.
         of_maximum = rounding * np.abs(maximum)
@@ -143,6 +175,22 @@ class SoftmaxGradientModel(Model):
             bound = a.v * np.abs(y) * (np.abs(dy) + np.abs(total)) + slack * np.abs(dy - total)
         bound = bound + np.abs(share) * measures.error + 2 * a.v * np.abs(value) + 2 * a.tiny
         return Expected(self.scale * value, abs(self.scale) * bound + a.tiny)
+
+    def earned_bound(
+        self, arrays: Arrays, measures: GradientSum, got: HostArray, lost: HostArray
+    ) -> HostArray | None:
+        """Where dy's mean dwarfs its spread, a wrong sum still leaves the other term as it is."""
+        if self.log:
+            return None
+        y, dy, total = arrays["x"], arrays["dy"], measures.total
+        least = max(_WIDE, 16 * self.arithmetic.half) * row_sum(np.abs(y * (dy - total)))
+        if not (wide := np.asarray(measures.error * row_sum(np.abs(y)) > least)).any():
+            return None
+        strict = self.expect(arrays, measures._replace(error=0 * measures.error)).bound
+        y, dy, got, strict = computed(y, dy, got, strict)
+        fit = fit_rows(got, self.scale * y * dy, [y])
+        reach = fit.moved_by(strict + 2 * self.arithmetic.v * np.abs(got) + lost)
+        return np.where(wide & (np.abs(fit.factor - 1) > reach), strict, np.inf)
 
     def summands(self, arrays: Arrays) -> HostArray:
         return arrays["dy"] if self.log else arrays["dy"] * arrays["x"]

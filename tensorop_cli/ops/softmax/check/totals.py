@@ -103,6 +103,23 @@ def orders(sample: Sample) -> Iterator[Order]:
         yield Order(f"the scaled logits rounded to {dtype}, and the rest in float32", low, high)
 
 
+def before_last_rounding(sample: Sample) -> Iterator[HostArray]:
+    """The scale or temperature, the logits, their distances and logsumexp may have been rounded."""
+    model, x = model_of(sample), sample.x
+    if not sample.has_whole_rows:
+        return
+    rounded = model.arithmetic.dtype.rounded
+    scale, temperature = rounded(np.power(model.scale, [1.0, -1.0]))
+    for product in (x * each for each in dict.fromkeys((model.scale, scale, 1 / temperature))):
+        for logits in (product, rounded(product)):
+            apart = logits - logits.max(axis=1, keepdims=True)
+            for each in (apart, rounded(apart)):
+                logs = each - np.log(row_sum(np.exp(each)))
+                yield logs if model.log else np.exp(logs)
+            logs = rounded(logits - rounded(np.logaddexp.reduce(logits, axis=1, keepdims=True)))
+            yield logs if model.log else np.exp(logs)
+
+
 def other_form(sample: Sample) -> Guesses:
     model = model_of(sample)
     own, other = ("logsoftmax", "softmax") if model.log else ("softmax", "logsoftmax")
