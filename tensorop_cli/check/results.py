@@ -1,5 +1,6 @@
 """What a check or a comparison finds. This imports no NumPy."""
 
+import os
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal, NamedTuple
@@ -12,7 +13,14 @@ from tensorop_cli.core.records import Record
 UNKNOWN = "unknown"
 
 Stage = Literal[
-    "addressing", "statistics", "affine", "gradient", "accumulation", "coverage", "dump"
+    "addressing",
+    "statistics",
+    "affine",
+    "gradient",
+    "accumulation",
+    "arithmetic",
+    "coverage",
+    "dump",
 ]
 """Where a kernel goes wrong. docs/diagnosing.md describes each."""
 
@@ -99,6 +107,19 @@ class Freedom(float, Enum):
     LAST_RESORT = 3.0
 
 
+class SourceLine(NamedTuple):
+    """Of a reference function."""
+
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"line {self.line} of {os.path.basename(self.file)}" + f", `{self.text}`" * bool(
+            self.text
+        )
+
+
 class Cause(NamedTuple):
     id: str
     evidence: str
@@ -109,6 +130,8 @@ class Cause(NamedTuple):
     """That of its fault, unless it gives its own."""
     tie: bool = False
     """Whether the input cannot tell it from another of the causes."""
+    source: SourceLine | None = None
+    """Where the kernel departs from a reference function."""
 
     def fields(self) -> Record:
         return {
@@ -117,6 +140,7 @@ class Cause(NamedTuple):
             "evidence": self.evidence,
             "fix": self.fix,
             "tie": self.tie,
+            "source": self.source,
             **self.figures,
         }
 

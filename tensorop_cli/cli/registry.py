@@ -7,7 +7,7 @@ from tensorop_cli.cli.commands.ops import CHAIN, op_command
 from tensorop_cli.cli.parsing import Command
 from tensorop_cli.ops import OPS
 
-TOOLS = ("inspect", "compare", "probe", "verify", "audit", "capture", "batch", "backends")
+TOOLS = ("inspect", "compare", "check", "probe", "verify", "audit", "capture", "batch", "backends")
 """Each is the `COMMAND` of the module of its name."""
 
 NAMES = (*OPS, "chain", *TOOLS)

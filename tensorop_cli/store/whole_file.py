@@ -3,7 +3,7 @@
 import os
 
 from tensorop_cli.core.errors import MachineError
-from tensorop_cli.formats.base.output import _keep_permissions, flush
+from tensorop_cli.formats.base.output import flush, keep_permissions
 from tensorop_cli.formats.base.staging import Stagings, remove
 
 
@@ -34,5 +34,5 @@ def _replace(target: str, content: bytes) -> None:
             file.write(content)
         flush(staged)
         if os.path.exists(target):
-            _keep_permissions(target, staged)
+            keep_permissions(target, staged)
         os.replace(staged, target)

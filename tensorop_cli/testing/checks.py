@@ -1,11 +1,13 @@
 """`--check` and `compare`, on arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorop_cli.api.arrays import as_tensor, by_output, cloned, elements_of
 from tensorop_cli.api.keywords import errors_in_keywords, refuse_unknown
+from tensorop_cli.api.references import ReferenceVerdict, call_of, outputs_in
 from tensorop_cli.cli.commands.compare import tolerance_of
+from tensorop_cli.core.errors import InputError
 from tensorop_cli.engine.settings import Settings
 from tensorop_cli.jobs.checking import check_job
 from tensorop_cli.jobs.compare import run_compare
@@ -14,6 +16,7 @@ from tensorop_cli.jobs.job import CompareJob
 from tensorop_cli.jobs.run_op import run_op
 from tensorop_cli.ops import find_op
 from tensorop_cli.ops.step import Step, keywords_of
+from tensorop_cli.reference.params import PRECISION
 from tensorop_cli.testing.report import CheckReport
 
 # Up to this size a match is explained only if someone asks. That needs a copy of the arrays,
@@ -22,28 +25,35 @@ _MOST_BYTES_KEPT = 4 << 20
 
 
 def check(
-    op: str,
-    x: Any,
-    *,
+    op: str | Callable[..., Any],
+    *inputs: Any,
     got: Any,
+    precision: Any = None,
     rtol: float | None = None,
     atol: float | None = None,
     ulps: float | None = None,
     **keywords: Any,
 ) -> CheckReport:
-    """Judges a kernel's outputs of an op, and names the cause of a mismatch.
+    """Judges a kernel's outputs, and names the cause of a mismatch.
 
-    `got` is the main output, a tuple in the op's order, or a dict. `keywords` are the op's own.
-    The tolerance is derived from the dtype and the data, unless `rtol`, `atol` or `ulps` sets it.
+    `op` is a reference: a function of PyTorch tensors or NumPy arrays, or a module. It is given
+    `inputs` and `keywords`, and `got` has the form of its result. `precision` is what the kernel
+    may round a product's operands to, such as "tf32".
+
+    Or `op` is an op's name, `inputs` is its x, and `keywords` are its flags. Then `got` is the main
+    output, a tuple in the op's order, or a dict.
+
+    The tolerance is derived from the dtypes and the data, unless `rtol`, `atol` or `ulps` sets it.
     """
-    return _check("check", op, x, got, {"rtol": rtol, "atol": atol, "ulps": ulps}, keywords)
+    limits = {"rtol": rtol, "atol": atol, "ulps": ulps, "precision": precision}
+    return _check("check", op, inputs, got, limits, keywords)
 
 
 def assert_correct(
-    op: str,
-    x: Any,
-    *,
+    op: str | Callable[..., Any],
+    *inputs: Any,
     got: Any,
+    precision: Any = None,
     rtol: float | None = None,
     atol: float | None = None,
     ulps: float | None = None,
@@ -51,8 +61,8 @@ def assert_correct(
 ) -> None:
     """As `check`, but a mismatch raises an AssertionError that holds the report."""
     __tracebackhide__ = True
-    limits = {"rtol": rtol, "atol": atol, "ulps": ulps}
-    _check("assert_correct", op, x, got, limits, keywords).assert_match()
+    limits = {"rtol": rtol, "atol": atol, "ulps": ulps, "precision": precision}
+    _check("assert_correct", op, inputs, got, limits, keywords).assert_match()
 
 
 def compare(
@@ -71,10 +81,32 @@ def compare(
 
 
 def _check(
+    function: str,
+    op: Any,
+    inputs: tuple[Any, ...],
+    got: Any,
+    limits: dict[str, Any],
+    keywords: dict[str, Any],
+) -> CheckReport:
+    if isinstance(op, str):
+        if len(given := (*inputs, keywords.pop("x")) if "x" in keywords else inputs) != 1:
+            raise TypeError(f"{function}() of an op takes x, and the op's other inputs as keywords")
+        return _check_op(function, op, given[0], got, limits, keywords)
+    with errors_in_keywords():
+        precision, tolerance = PRECISION.value(limits["precision"]), tolerance_of(limits)
+    call = call_of(op, inputs, keywords)
+    program = call.record()
+    found = ReferenceVerdict(call, program, outputs_in(got, program), precision, tolerance)
+    return CheckReport(True, found.result) if found.match else CheckReport.of(found.result())
+
+
+def _check_op(
     function: str, name: str, x: Any, got: Any, limits: dict[str, Any], keywords: Mapping[str, Any]
 ) -> CheckReport:
     with errors_in_keywords():
         op = find_op(name)
+        if limits["precision"] is not None:
+            raise InputError(f"{op.name} has no product of matrices, so takes no precision")
         refuse_unknown(function, keywords, (*keywords_of(op), "threads", "memory"))
         step, settings = Step.read(op, keywords), Settings.read(keywords)
         inputs = {key: as_tensor(key, each) for key, each in {"x": x, **step.inputs}.items()}

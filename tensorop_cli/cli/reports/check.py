@@ -17,8 +17,9 @@ from tensorop_cli.cli.reports.compare import (
 from tensorop_cli.cli.reports.tables import facts
 from tensorop_cli.cli.terminal import Report
 from tensorop_cli.core.dtypes import FLOAT32
-from tensorop_cli.core.text import format_index, format_list, format_share, plural
+from tensorop_cli.core.text import format_index, format_list, format_shape, format_share, plural
 from tensorop_cli.jobs.op_result import OpRun
+from tensorop_cli.jobs.reference_result import ReferenceRun
 from tensorop_cli.ops import OPS
 
 
@@ -39,6 +40,23 @@ def verdicts(run: OpRun) -> Report:
         if found.figures and found.figures.mismatches and found.causes[0].id == UNKNOWN:
             yield from details(found.figures)
             return
+
+
+def report(run: ReferenceRun) -> Report:
+    """Of the command `check`. The verdicts come first, and the wrong ones before the others."""
+    checks = sorted(run.checks.items(), key=lambda each: each[1].verdict.match)
+    lines = [line for name, each in checks for line in verdict_facts(name, each.verdict)]
+    for cause in run.not_shown:
+        place = f", at {cause.source}" if cause.source else ""
+        lines.append(("not shown", f"{cause.id}: {cause.evidence}{place}"))
+    given = (
+        f"{name} {each.layout.dtype} {format_shape(each.layout.shape)}"
+        for name, each in run.inputs.items()
+    )
+    yield facts([*lines, ("reference", f"{run.reference}, on {'; '.join(given) or 'no array'}")])
+    found = checks[0][1].verdict
+    if found.figures and found.figures.mismatches and found.causes[0].id == UNKNOWN:
+        yield from details(found.figures)
 
 
 def _headline(verdict: Verdict) -> str:
@@ -67,6 +85,8 @@ def _findings(found: Verdict) -> Iterator[Fact]:
         yield "tie", f"this input cannot tell {format_list(tied)} apart"
     for cause in found.causes:
         yield "cause", f"{cause.id}: {cause.evidence}"
+        if cause.source:
+            yield "at", str(cause.source)
         if cause.stage:
             yield "stage", cause.stage
         if cause.fix:

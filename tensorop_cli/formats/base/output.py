@@ -121,7 +121,7 @@ class Output(ExitStack, ABC):
             (file,) = self.staged_files
             self.finished = file.staged
         if self._seen is not None:
-            _keep_permissions(self.path, self.finished)
+            keep_permissions(self.path, self.finished)
             flush(self.finished)
 
     def confirm(self) -> None:
@@ -268,7 +268,7 @@ def _fingerprint(path: str) -> tuple[int, ...] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _keep_permissions(old: str, new: str) -> None:
+def keep_permissions(old: str, new: str) -> None:
     status = os.stat(old)
     # Only root can give a file away, but any member can keep its group.
     for owner in (status.st_uid, -1):

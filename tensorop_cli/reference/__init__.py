@@ -1,0 +1,1 @@
+"""Judging a kernel against any reference function. docs/architecture.md walks through it."""

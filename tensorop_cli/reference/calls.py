@@ -1,0 +1,146 @@
+"""A reference with its arguments: recording the call, and cutting it down to a part."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import gcd, prod
+from traceback import walk_tb
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.reference.program import Program
+from tensorop_cli.reference.recording.tape import is_library, line_of, mapped, named_parts
+from tensorop_cli.tensors.tensor import HostArray
+
+Library = Literal["numpy", "torch"]
+
+
+class ReferenceCall(NamedTuple):
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    keywords: Mapping[str, Any]
+    library: Library
+    """Whose arrays the arguments are."""
+
+    @property
+    def named_args(self) -> dict[str, Any]:
+        """Under the names of the function's parameters, where it has any."""
+        try:
+            declared = inspect.signature(
+                getattr(self.function, "forward", self.function)
+            ).parameters
+        except (ValueError, TypeError):  # A compiled function has no signature.
+            declared = {}  # type: ignore[assignment]
+        names = [name for name, each in declared.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        names += [f"argument {number + 1}" for number in range(len(names), len(self.args))]
+        return dict(zip(names, self.args, strict=False))
+
+    def arrays(self) -> dict[str, Any]:
+        found = named_parts(self.named_args | dict(self.keywords))
+        return {
+            name: each
+            for name, each in found
+            if getattr(each, "ndim", None) is not None and not np.isscalar(each)
+        }
+
+    def record(self) -> Program:
+        try:
+            return self._recorded()
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            frames = [each for each in walk_tb(error.__traceback__) if not is_library(each[0])]
+            place = f" at {line_of(*frames[-1])}" if frames else ""
+            reason = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+            raise InputError(f"the reference raised {reason}{place}") from error
+
+    def _recorded(self) -> Program:
+        if self.library == "torch":
+            from tensorop_cli.reference.recording.pytorch import record_torch
+
+            return record_torch(self.function, self.named_args, self.keywords)
+        from tensorop_cli.reference.recording.numpy import record_numpy
+
+        return record_numpy(self.function, self.named_args, self.keywords)
+
+
+class Part(NamedTuple):
+    """A smaller call, with what a kernel and the reference give for it."""
+
+    call: ReferenceCall
+    program: Program
+    got: HostArray
+    want: HostArray
+
+
+def narrowed(whole: Part, worst: Sequence[int], most_work: float) -> Part:
+    """Keeps the index `worst` of the one output, and some others, along each axis but the last.
+
+    An axis is cut only if the reference, given the cut inputs, gives just that part of its output.
+    """
+    part = whole
+    for axis in range(whole.want.ndim - 1):
+        if (share := most_work / work_of(part.program)) < 0.5:
+            part = next(_cuts(part, axis, worst[axis], share), part)
+    return part
+
+
+def _cuts(part: Part, axis: int, worst: int, share: float) -> Iterator[Part]:
+    size, (name,) = part.want.shape[axis], part.program.outputs
+    arrays = [each for each in part.call.arrays().values() if each.ndim > axis]
+    # Fewer heads of keys may each serve several heads of queries.
+    dividing = [each for each in arrays if each.shape[axis] > 1 and size % each.shape[axis] == 0]
+    equal = [each for each in dividing if each.shape[axis] == size]
+    for chosen in {
+        tuple(map(id, each)): each for each in (equal, dividing, equal[:1]) if each
+    }.values():
+        count = gcd(*(each.shape[axis] for each in chosen))
+        kept = np.union1d(
+            np.linspace(0, count - 1, int(count * share)).astype(int), [0, worst * count // size]
+        )
+        if kept.size == count:
+            continue
+
+        def cut(array: Any, kept: HostArray = kept, count: int = count) -> Any:
+            at = np.arange(array.shape[axis]).reshape(count, -1)[kept].ravel()
+            return array[(slice(None),) * axis + (at.tolist(),)]
+
+        args, keywords = mapped(
+            lambda each, chosen=chosen: cut(each) if any(each is one for one in chosen) else each,  # type: ignore[misc]
+            (list(part.call.args), dict(part.call.keywords)),
+        )
+        call = part.call._replace(args=args, keywords=keywords)
+        try:
+            program = call.record()
+            program = program._replace(outputs={name: program.outputs[name]})
+            want = program.run()[name]
+        except InputError:
+            continue
+        if want.shape == (own := cut(part.want)).shape and np.allclose(
+            want, own, 1e-7, 1e-300, equal_nan=True
+        ):
+            yield Part(call, program, cut(part.got), want)
+
+
+def work_of(program: Program, steps: Sequence[int] | set[int] | None = None) -> float:
+    """In elements, of these steps or all. Python's part in any step counts as 8,192."""
+    total, nodes = 0.0, program.nodes
+    for node in (
+        nodes[i] for i in (program.ancestors(program.outputs.values()) if steps is None else steps)
+    ):
+        total += 1 << 13
+        if (
+            node.args
+            and node.kind != "cast"
+            and (node.kind != "move" or node.axes or node.args[1:])
+        ):
+            total += max(prod(each.shape) for each in (node, *(nodes[i] for i in node.args)))
+        if node.kind == "product":
+            terms = (
+                nodes[node.args[0]].shape[node.axes[0]]
+                if node.axes
+                else prod(nodes[node.args[-1]].shape[1:]) or 64
+            )
+            total += prod(node.shape) * terms / 32
+    return total

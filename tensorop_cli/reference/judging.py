@@ -1,0 +1,334 @@
+"""Whether a kernel's outputs lie within the noise of a program. docs/bounds.md has the rules."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorop_cli.core.dtypes import DType, coarser
+from tensorop_cli.core.layout import Shape
+from tensorop_cli.reference.noise import Narrowing, Noise
+from tensorop_cli.reference.program import Program
+from tensorop_cli.reference.rounding import chunks, parts
+from tensorop_cli.tensors.tensor import HostArray
+
+_ENOUGH_RUNS, _MOST_RUNS = 16, 64
+_MOST_SPREADS = 9.0
+_SAMPLE = 1 << 13
+_LARGE = 1 << 16
+# After few runs a spread is uncertain, so a pass must be clear. A failure only asks for more runs.
+_EARLY_SPREADS = 5.0
+_EARLY_OUTLIERS = {2: 0.045, 4: 0.009, 8: 0.0013}
+"""The share of elements that lie so far out by chance: Student's t, and a fifth more."""
+
+
+class Got(NamedTuple):
+    """One of a kernel's outputs."""
+
+    values: HostArray
+    """As a program holds them."""
+    dtype: DType
+
+
+class Allowance(NamedTuple):
+    """The errors that a sound kernel leaves in one output. The arrays are flat."""
+
+    dtype: DType | None
+    """What the output is rounded to. None if it holds codes or indices."""
+    precision: Narrowing
+    runs: int
+    spread: HostArray
+    """Each element's standard deviation, before that last rounding."""
+    sample: HostArray
+    """Some positions, whose right values all differ, since equal values round alike."""
+    errors: HostArray
+    """Of each run, at those positions."""
+
+    def floor(self, want: HostArray) -> HostArray:
+        """The spread that the last rounding, and the slack of the arithmetic, give at least."""
+        if self.dtype is None:
+            return np.full(want.shape, 0.1)
+        bits = self.dtype.bits
+        return (
+            np.abs(want) * (bits.roundoff / 2 + 4 * self.precision.roundoff)
+            + _least(self.dtype) / 2
+        )
+
+    def bound(
+        self, want: HostArray, at: slice | HostArray, spreads: float = _MOST_SPREADS
+    ) -> HostArray:
+        """The largest error that passes."""
+        assert self.dtype is not None
+        size, bits = np.abs(want), self.dtype.bits
+        slack = _MOST_SPREADS * 4 * self.precision.roundoff
+        if self.dtype.itemsize == 1:  # Exactly half a step, since one step is over 6%.
+            last = np.ldexp(bits.roundoff / 2, np.frexp(size)[1]) * (size > 0)
+            return spreads * self.spread[at] + size * slack + np.maximum(last, bits.smallest / 2)
+        size *= 2 * bits.roundoff + slack
+        size += _least(self.dtype)
+        size += spreads * self.spread[at]
+        return size
+
+
+class Judgement(NamedTuple):
+    want: HostArray
+    allowance: Allowance
+    bad: HostArray
+    """The positions of the elements that are out of bounds."""
+    bias: float | None = None
+    """The relative error that the values share, if roundings cannot have left it."""
+    scatter: float | None = None
+    """How many times as large as a sound kernel's the errors are, if that is too much."""
+
+    @property
+    def match(self) -> bool:
+        return not self.bad.size and self.bias is None and self.scatter is None
+
+
+def judge(program: Program, gots: Mapping[str, Got], precision: Narrowing) -> dict[str, Judgement]:
+    """It makes as few noisy runs as settle each output. `gots` have the outputs' shapes."""
+    program = program._replace(outputs={name: program.outputs[name] for name in gots})
+    noise, found = Noise(program, precision), {}
+    waiting = {
+        name: _Runs(noise.want[name], got, program.nodes[program.outputs[name]].dtype, precision)
+        for name, got in gots.items()
+    }
+    runs = 0
+    while True:
+        for name, each in list(waiting.items()):
+            if judgement := each.settled(runs, noise.has_order):
+                found[name] = judgement
+                del waiting[name]
+        if not waiting:
+            return {name: found[name] for name in gots}
+        for _ in range(runs or 2):
+            outputs = noise.run()
+            for name, each in waiting.items():
+                each.add(outputs.pop(name))
+        runs = 2 * runs or 2
+
+
+def simulated(program: Program, precision: Narrowing, like: Allowance) -> Allowance:
+    """That of a program's one output of floats, under another precision."""
+    noise = Noise(program, precision)
+    ((name, want),) = noise.want.items()
+    assert like.dtype is not None
+    runs = _Runs(want, Got(want, like.dtype), precision.working, precision)
+    for _ in range(_ENOUGH_RUNS):
+        runs.add(noise.run()[name])
+    return runs.allowance(_ENOUGH_RUNS)
+
+
+def assess(got: HostArray, want: HostArray, allowance: Allowance) -> Judgement:
+    """Of an output of floats."""
+    bad = _out_of_bounds(parts(got), parts(want), allowance, _MOST_SPREADS)
+    return Judgement(want, allowance, bad, *_together(parts(got), parts(want), allowance, 7.0, 2.0))
+
+
+def is_blind(judgement: Judgement) -> bool:
+    """Whether zeros would pass in this much noise, though the right values are not zeros."""
+    want, allowance = parts(judgement.want), judgement.allowance
+    if allowance.dtype is None or not allowance.sample.size or not allowance.runs:
+        return False
+    sizes = np.abs(want[allowance.sample])
+    ratios = sizes / np.hypot(allowance.spread[allowance.sample], allowance.floor(sizes))
+    return bool(
+        1e-3 < ratios.max() < _MOST_SPREADS
+        and np.mean(ratios**2) < 9
+        and sizes.max() > 20 * _least(allowance.dtype)
+    )
+
+
+def capped(loose: Allowance, strict: Judgement) -> Allowance:
+    """The loose spread, but nowhere past a rounding of the values in the element's row."""
+    assert loose.precision.half is not None
+    most = cap_of(strict, loose.precision.half)
+    shrink = np.minimum(1, most[loose.sample] / np.maximum(loose.spread[loose.sample], 1e-300))
+    spread = np.maximum(np.minimum(loose.spread, most), strict.allowance.spread)
+    return loose._replace(spread=spread, errors=loose.errors * shrink)
+
+
+def cap_of(strict: Judgement, half: DType) -> HostArray:
+    rows = _rows(np.abs(np.nan_to_num(parts(strict.want), posinf=0, neginf=0)), strict.want.shape)
+    usual = np.sqrt(np.mean(rows**2, 1, keepdims=True))
+    return strict.allowance.spread + half.bits.roundoff * (usual + 0.3 * rows).reshape(-1)
+
+
+class _Runs:
+    """What the noisy runs gave for one output."""
+
+    def __init__(self, want: HostArray, got: Got, dtype: DType, precision: Narrowing) -> None:
+        self._whole, self._want, self._got = want, parts(want), parts(got.values)
+        self._precision = precision
+        is_discrete = dtype.float_format is None or dtype.itemsize == 1
+        self._dtype = None if is_discrete else _held_to(got.dtype, precision)
+        self._squares = np.zeros(self._want.size)
+        self._sample = _sample(self._want)
+        self._errors: list[HostArray] = []
+        if is_discrete:
+            self._unseen = np.flatnonzero(
+                (self._got != self._want) & ~_both_nan(self._got, self._want)
+            )
+            self._low = self._high = self._want[self._unseen]
+
+    def add(self, output: HostArray) -> None:
+        noisy = parts(output)
+        if self._dtype is None:
+            at = noisy[self._unseen]
+            left = at != self._got[self._unseen]
+            self._low, self._high = (
+                np.minimum(self._low, at)[left],
+                np.maximum(self._high, at)[left],
+            )
+            self._unseen = self._unseen[left]
+            return
+        for part in chunks(noisy.size):
+            error = np.square(noisy[part] - self._want[part])
+            self._squares[part] += (
+                error if np.isfinite(error.sum()) else np.nan_to_num(error, posinf=0)
+            )
+        error = noisy[self._sample] - self._want[self._sample]
+        self._errors.append(np.nan_to_num(error, posinf=0, neginf=0))
+
+    def allowance(self, runs: int) -> Allowance:
+        spread = np.sqrt(self._squares / runs) if runs else self._squares
+        errors = np.array(self._errors).reshape(len(self._errors), self._sample.size)
+        return Allowance(self._dtype, self._precision, runs, spread, self._sample, errors)
+
+    def settled(self, runs: int, has_order: bool) -> Judgement | None:
+        """None if it takes more runs to say."""
+        allowance = self.allowance(runs)
+        if self._dtype is None:
+            # A code between two that runs gave is right too. An index is not.
+            got = self._got[self._unseen]
+            is_between = (self._low <= got) & (got <= self._high) & (not has_order)
+            found = Judgement(self._whole, allowance, self._unseen[~is_between])
+            if found.match:
+                return found
+        elif runs < _ENOUGH_RUNS:
+            if self._is_clear(allowance):
+                return Judgement(self._whole, allowance, np.zeros(0, int))
+            return self._gross(allowance) if runs >= 4 and self._want.size >= _LARGE else None
+        else:
+            found = assess(self._got, self._whole, allowance)
+        return (
+            None if runs < _ENOUGH_RUNS or (runs < _MOST_RUNS and self._is_near(found)) else found
+        )
+
+    def _gross(self, allowance: Allowance) -> Judgement | None:
+        """A failure of many elements, by so much that no further run could undo it."""
+        variance = _rows(allowance.spread**2, self._whole.shape)
+        usual = variance.mean(1, keepdims=True) * variance.mean(0) / max(variance.mean(), 1e-300)
+        wider = allowance._replace(spread=np.sqrt(np.maximum(variance, usual)).reshape(-1))
+        most = self._want.size // 1000
+        is_gross = _out_of_bounds(self._got, self._want, wider, 4 * _MOST_SPREADS, most).size > most
+        return assess(self._got, self._whole, wider) if is_gross else None
+
+    def _is_near(self, found: Judgement) -> bool:
+        """Whether a better estimate of the spread, or a tie not yet seen, might make it pass."""
+        if not 0 < found.bad.size <= 16 + self._got.size // 1000 or found.bias or found.scatter:
+            return False
+        error = np.abs(self._got[found.bad].astype(float) - self._want[found.bad])
+        return bool(np.isfinite(error).all())
+
+    def _is_clear(self, allowance: Allowance) -> bool:
+        got, want, runs = self._got, self._want, allowance.runs
+        if any(each is not None for each in _together(got, want, allowance, 3.0, 1.7)):
+            return False
+        is_large = want.size >= _LARGE
+        if runs == 2 and not is_large:
+            return not _out_of_bounds(got, want, allowance, _EARLY_SPREADS).size
+        most = int(_EARLY_OUTLIERS[runs] * want.size) if is_large and runs else 0
+        out = _out_of_bounds(
+            got, want, allowance, _EARLY_SPREADS if is_large else _MOST_SPREADS, most
+        )
+        if not out.size or out.size > most:
+            return not out.size
+        # Those whose spread came out small by chance are held to that of their row and column.
+        variance = _rows(allowance.spread**2, self._whole.shape)
+        by_row, by_column = variance.mean(1), variance.mean(0)
+        row, column = np.divmod(out, variance.shape[1])
+        usual = np.sqrt(by_row[row] * by_column[column] / by_row.mean())
+        least_likely = allowance.spread[out] * (100 * want.size) ** (1 / runs)
+        limit = allowance.bound(want[out], out, 0.0) + 6 * np.minimum(usual, least_likely)
+        return bool((np.abs(got[out] - want[out]) <= limit).all())
+
+
+def _held_to(dtype: DType, precision: Narrowing) -> DType:
+    """Integers that stand for floats must be right to the last bit of the arithmetic."""
+    return coarser(dtype, precision.working) or precision.working
+
+
+def _least(dtype: DType) -> float:
+    """An error that any value may have. GPUs flush subnormal float32 values to zero."""
+    return max(dtype.bits.smallest, 2.0**-126 if dtype.itemsize < 8 else 0)
+
+
+def _rows(flat: HostArray, shape: Shape) -> HostArray:
+    return flat.reshape(max(1, int(np.prod(shape[:-1]))), -1)
+
+
+def _sample(want: HostArray) -> HostArray:
+    at = (
+        np.arange(want.size)
+        if want.size <= _SAMPLE
+        else np.random.default_rng(0).integers(want.size, size=_SAMPLE)
+    )
+    values, first = np.unique(np.abs(want[at].astype(float)), return_index=True)
+    sample: HostArray = at[first[np.isfinite(values) & (values > 0)]]
+    return sample
+
+
+def _both_nan(got: HostArray, want: HostArray) -> HostArray:
+    return np.asarray((got != got) & (want != want))
+
+
+def _out_of_bounds(
+    got: HostArray, want: HostArray, allowance: Allowance, spreads: float, most: int | None = None
+) -> HostArray:
+    """It stops once it has more than `most`."""
+    assert allowance.dtype is not None
+    found, count = [np.zeros(0, int)], 0
+    for part in chunks(want.size):
+        bound = allowance.bound(want[part], part, spreads)
+        # As a difference, so that an infinite bound passes nothing.
+        at = np.flatnonzero(~(np.abs(got[part] - want[part]) - bound <= 0))
+        own, right = got[part][at], want[part][at]
+        overflowed = np.isinf(own) & (
+            right * np.sign(own) + bound[at] > allowance.dtype.bits.largest
+        )
+        found.append(at[~((own == right) | _both_nan(own, right) | overflowed)] + part.start)
+        if most is not None and (count := count + found[-1].size) > most:
+            break
+    return np.concatenate(found)
+
+
+def _together(
+    got: HostArray, want: HostArray, allowance: Allowance, most_shared: float, most_scatter: float
+) -> tuple[float | None, float | None]:
+    """The bias and the scatter of the sampled errors, each if it is past what the runs show."""
+    assert allowance.dtype is not None
+    at = allowance.sample
+    unit = np.hypot(allowance.spread[at], allowance.floor(want[at]))
+    error, value = (got[at] - want[at]) / unit, want[at] / unit
+    # Gross errors are the bound's business.
+    usable = np.abs(error) < 2 * _MOST_SPREADS
+    error, value, runs = error[usable], value[usable], (allowance.errors / unit)[:, usable]
+    if not (weight := float(value @ value)):
+        return None, None
+    bias, bits = float(error @ value) / weight, allowance.dtype.bits
+    doubt = max(weight**-0.5, _rms(runs @ value / weight))
+    is_biased = (
+        abs(bias) > most_shared * doubt + bits.roundoff / 2 + 16 * allowance.precision.roundoff
+    )
+    scatter = _rms(np.minimum(np.abs(error), 4))
+    # Errors that many elements share do not average out, and then the runs differ in this too.
+    between = 0.0
+    if allowance.runs >= _ENOUGH_RUNS:
+        between = float(np.sqrt(np.mean(runs**2, axis=1)).std())
+    is_scattered = scatter > most_scatter + 5 * between + 3 / error.size**0.5
+    return bias if is_biased else None, _rms(error) if is_scattered else None
+
+
+def _rms(values: HostArray) -> float:
+    return float(np.sqrt(np.mean(values**2))) if values.size else 0.0

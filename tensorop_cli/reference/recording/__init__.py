@@ -1,0 +1,1 @@
+"""Running a reference once, to get its steps as a program."""

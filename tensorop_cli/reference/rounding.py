@@ -1,0 +1,77 @@
+"""Random errors of the size that rounding leaves."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from tensorop_cli.core.dtypes import FLOAT16, DType
+from tensorop_cli.tensors.tensor import HostArray
+
+# Several passes over so many values stay in cache.
+_CHUNK = 1 << 15
+
+
+def chunks(count: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK) for start in range(0, count, _CHUNK))
+
+
+def parts(values: HostArray) -> HostArray:
+    """Flat and real: a complex number is its two parts. It is a view if the array is dense."""
+    flat = values.reshape(-1)
+    return np.ascontiguousarray(flat).view(np.float64) if flat.dtype.kind == "c" else flat
+
+
+def rounded_at_random(
+    values: HostArray, digits: int, dtype: DType, rng: np.random.Generator
+) -> HostArray:
+    """To a grid of that many bits, which is stretched by a random factor.
+
+    As in real rounding, equal values get equal errors, and zeros and infinities get none.
+    """
+    result = np.empty(values.shape, values.dtype)
+    source, target = parts(values), parts(result)
+    stretch, dropped = 2 ** -rng.random(), 53 - digits
+    for part in chunks(source.size):
+        own, floor = target[part], None
+        if dtype == FLOAT16:  # Its subnormal values lie on the grid of its least normal ones.
+            floor = np.sign(source[part]) * 2.0**dtype.bits.min_exponent
+        np.multiply(source[part] if floor is None else source[part] + floor, stretch, out=own)
+        bits = own.view(np.int64)
+        bits += 1 << dropped - 1
+        bits &= -1 << dropped
+        own *= 1 / stretch
+        if floor is not None:
+            own -= floor
+    return result
+
+
+def scattered(values: HostArray, spread: HostArray | float, rng: np.random.Generator) -> HostArray:
+    """With independent errors of this standard deviation."""
+    result = np.empty(values.shape, values.dtype)
+    source, target = parts(values), parts(result)
+    spreads = None if isinstance(spread, float) else spread.reshape(-1)
+    if spreads is not None and values.dtype.kind == "c":
+        spreads = np.repeat(spreads, 2)
+    for part in chunks(source.size):
+        own, start = target[part], rng.integers(_CHUNK)
+        np.multiply(
+            _noise()[start : start + own.size],
+            spread if spreads is None else spreads[part],
+            out=own,
+        )
+        own += source[part]
+    return result
+
+
+def holds(dtype: DType, values: HostArray) -> bool:
+    """Whether rounding to the dtype would change none of these values, short of its range."""
+    flat, lost = parts(values), (1 << 53 - dtype.bits.digits) - 1
+    bits = flat.astype(np.float64, copy=False).view(np.int64)
+    return not any((bits[part] & lost).any() for part in (slice(64), *chunks(bits.size)))
+
+
+@cache
+def _noise() -> HostArray:
+    """Drawing fresh numbers would take longer than most steps do."""
+    return np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, 2 * _CHUNK)

@@ -1,0 +1,303 @@
+"""A kernel's outputs against a reference: from the recording to the verdicts and their causes."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorop_cli.check import judging as elements
+from tensorop_cli.check.results import UNKNOWN, Cause, Verdict
+from tensorop_cli.check.rows import squeezed
+from tensorop_cli.check.tolerance import Tolerance
+from tensorop_cli.core.dtypes import DType, coarser
+from tensorop_cli.core.text import format_shape
+from tensorop_cli.reference import causes
+from tensorop_cli.reference.calls import Part, ReferenceCall, narrowed, work_of
+from tensorop_cli.reference.edits.graph import Graph
+from tensorop_cli.reference.figures import figures_of
+from tensorop_cli.reference.judging import (
+    Got,
+    Judgement,
+    assess,
+    cap_of,
+    capped,
+    is_blind,
+    judge,
+    simulated,
+)
+from tensorop_cli.reference.noise import Narrowing
+from tensorop_cli.reference.program import Program
+from tensorop_cli.reference.rounding import parts
+from tensorop_cli.reference.search import Search
+from tensorop_cli.tensors.tensor import Tensor
+
+NOISY_REFERENCE = "noisy-reference"
+# Work is counted in elements. These take a few seconds, and a few milliseconds.
+_BUDGET, _WORK_OF_A_PART = 1e9, 1.5e6
+_MOST_ELEMENTS_KEPT = 1 << 27
+_MOST_DIAGNOSED = 4
+
+
+class Ruling(NamedTuple):
+    """On one output. It has no judgement if its shape is wrong."""
+
+    judgement: Judgement | None
+    problem: str | None = None
+    cause: Cause | None = None
+    """That of the problem, where it is known at once."""
+    rounding: str | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def match(self) -> bool:
+        return self.judgement is not None and self.judgement.match and not self.problem
+
+
+class ReferenceCheck(NamedTuple):
+    call: ReferenceCall
+    program: Program
+    gots: Mapping[str, Got]
+    """Some or all of the program's outputs."""
+    stated: DType | None = None
+    """What the kernel may round a product's operands to."""
+    tolerance: Tolerance = Tolerance()
+    stored: Mapping[str, Tensor] = {}
+    """The arguments as the kernel had them, with the memory around them."""
+
+    @property
+    def precision(self) -> Narrowing:
+        return Narrowing.of(self.program, (got.dtype for got in self.gots.values()), self.stated)
+
+    def only(self, name: str) -> Program:
+        return self.program._replace(outputs={name: self.program.outputs[name]})
+
+
+@np.errstate(all="ignore")
+def rulings(check: ReferenceCheck) -> dict[str, Ruling]:
+    """Whether each output matches, which takes far less time than saying why."""
+    found = {name: ruling for name in check.gots if (ruling := _misshapen(check, name))}
+    gots = {name: got for name, got in check.gots.items() if name not in found}
+    for name, judgement in judge(check.program, gots, check.precision).items():
+        found[name] = _ruling(check, name, judgement)
+    if all(
+        each.match and each.judgement and not each.judgement.want.size for each in found.values()
+    ):
+        cause = Cause(UNKNOWN, "there is no value to judge", "give inputs that have elements")
+        found = {
+            name: each._replace(problem="has no elements", cause=cause)
+            for name, each in found.items()
+        }
+    return {name: found[name] for name in check.gots}
+
+
+@np.errstate(all="ignore")
+def verdicts(
+    check: ReferenceCheck, found: Mapping[str, Ruling]
+) -> tuple[dict[str, Verdict], list[Cause]]:
+    """With figures and causes; and, on a match, the faults that this input could not have shown."""
+    wrong = [name for name, each in found.items() if not each.match]
+    unseen = [] if wrong else _blind_spots(check, found)
+    result = {}
+    for name, (judgement, problem, cause, rounding, warnings) in found.items():
+        own = [cause] if cause else []
+        if judgement and not own and name in wrong[:_MOST_DIAGNOSED]:
+            own = diagnosed(check, name, judgement)
+        elif not own and name in wrong:
+            own = [Cause(UNKNOWN, f"only the first {_MOST_DIAGNOSED} wrong outputs are diagnosed")]
+        if judgement and judgement.scatter and not judgement.bad.size and judgement.bias is None:
+            problem = f"has errors {judgement.scatter:.2g} times as large as rounding leaves"
+        figures = judgement and figures_of(check.gots[name], judgement, check.tolerance)
+        bias = judgement.bias if judgement and not judgement.bad.size else None
+        ids = list(dict.fromkeys(each.id for each in unseen))
+        result[name] = Verdict(
+            problem, figures, None, 0, bias, "row", list(warnings), None, own, ids, rounding
+        )
+    return result, unseen
+
+
+def diagnosed(check: ReferenceCheck, name: str, judgement: Judgement) -> list[Cause]:
+    """The path from a mismatch to its cause."""
+    whole = _search(check, name, judgement)
+    part = _search_in_part(check, name, judgement) or whole
+    if found := causes.evident_causes(whole, part):
+        return found
+    if found := causes.explained_causes(_lenient(part)):
+        return found
+    # A fault that mixes rows or heads may not show in a few of them.
+    if part is not whole and (found := causes.misread_causes(whole)):
+        return found
+    return [causes.unexplained_cause(whole)]
+
+
+def _misshapen(check: ReferenceCheck, name: str) -> Ruling | None:
+    got, right = check.gots[name], check.program.nodes[check.program.outputs[name]]
+    if (got.dtype.kind == "complex") != (right.dtype.kind == "complex"):
+        cause = Cause(
+            "wrong-dtype",
+            f"the reference gives {right.dtype}",
+            "return what the reference does",
+            stage="dump",
+        )
+        return Ruling(None, f"is {got.dtype}", cause)
+    if (shape := got.values.shape) == right.shape:
+        return None
+    evidence, is_permuted = (
+        f"the reference gives {format_shape(right.shape)}",
+        sorted(shape) == sorted(right.shape),
+    )
+    evidence += ", which differs only in axes of size 1" * (
+        squeezed(shape) == squeezed(right.shape)
+    )
+    evidence += ", which has the same sizes in another order" * is_permuted
+    cause = Cause("wrong-shape", evidence, "give the output the reference's shape", stage="dump")
+    return Ruling(None, f"has shape {format_shape(shape)}, not {format_shape(right.shape)}", cause)
+
+
+def _ruling(check: ReferenceCheck, name: str, strict: Judgement) -> Ruling:
+    got, want, ruling = check.gots[name], parts(strict.want), Ruling(strict)
+    if check.tolerance.given:
+        dtype = coarser(got.dtype, check.program.nodes[check.program.outputs[name]].dtype)
+        excess = (
+            want.size
+            and elements.judge(
+                parts(got.values), want, np.zeros(()), dtype, elements.Rule(check.tolerance)
+            ).excess
+        )
+        return Ruling(
+            Judgement(strict.want, strict.allowance, np.flatnonzero(np.asarray(excess) > 1))
+        )
+    if want.size and want.dtype.kind == "f" and np.isnan(want[0]) and np.isnan(want).all():
+        fix = "see that its inputs are finite, and that it writes all of its output"
+        return Ruling(
+            strict,
+            "cannot be judged",
+            Cause(NOISY_REFERENCE, "the reference gives nothing but NaN", fix),
+        )
+    if (
+        undefined := np.isnan(want[strict.bad]) & (parts(got.values)[strict.bad] == 0)
+    ).any() and not _has_nan_input(check):
+        warning = f"{name} is 0 where the reference gives NaN, which passes"
+        ruling = Ruling(strict._replace(bad=strict.bad[~undefined]), warnings=(warning,))
+    if not ruling.match and (plain := _as_plain_half(check, name, strict)):
+        half = check.precision.half
+        ruling = Ruling(
+            plain,
+            rounding=f"its errors are those of code that rounds each step to {half}",
+        )
+    if (
+        ruling.match
+        and ruling.judgement
+        and is_blind(ruling.judgement)
+        and not _is_close(got, strict)
+    ):
+        evidence = "the reference's own roundings are as large as its result, so zeros would pass"
+        fix = "let the reference compute in float32, or give inputs on which less cancels"
+        return ruling._replace(
+            problem="cannot be judged", cause=Cause(NOISY_REFERENCE, evidence, fix)
+        )
+    return ruling
+
+
+def _has_nan_input(check: ReferenceCheck) -> bool:
+    return any(
+        node.kind == "input" and node.is_float and np.isnan(node.run()).any()
+        for node in check.program.nodes
+    )
+
+
+def _is_close(got: Got, judgement: Judgement) -> bool:
+    """Far nearer to the right values than zeros are. A few values may be small by chance."""
+    own, want = (
+        each[judgement.allowance.sample] for each in (parts(got.values), parts(judgement.want))
+    )
+    return bool(
+        np.linalg.norm(own - want) < np.linalg.norm(want) / 4 or (got.values.size < 8 and own.any())
+    )
+
+
+def _as_plain_half(check: ReferenceCheck, name: str, strict: Judgement) -> Judgement | None:
+    """Rounding each step to half precision passes, if it costs only a few roundings of a row."""
+    got, precision = check.gots[name], check.precision
+    if (
+        precision.half is None
+        or strict.allowance.dtype is None
+        or strict.allowance.dtype.itemsize == 1
+    ):
+        return None
+    if assess(
+        got.values, strict.want, strict.allowance._replace(spread=cap_of(strict, precision.half))
+    ).bad.size:
+        return None
+    loose = simulated(check.only(name), precision._replace(every_step=True), strict.allowance)
+    found = assess(got.values, strict.want, capped(loose, strict))
+    if not found.match:
+        return None
+    # Small faults fit that noise too, but each has a better explanation.
+    search = _search_in_part(check, name, strict) or _search(check, name, strict)
+    search.budget /= 5
+    return None if causes.explained_causes(search, roundings=False) else found
+
+
+def _lenient(search: Search) -> Search:
+    """A faulty kernel may round each step to half precision too."""
+    strict = search.judgement
+    precision = strict.allowance.precision
+    # With few values, some edit would come within so much noise by chance.
+    if precision.half and strict.allowance.dtype and search.budget > 0 and strict.want.size >= 16:
+        loose = simulated(
+            search.graph.program, precision._replace(every_step=True), strict.allowance
+        )
+        search.allowance = capped(loose, strict)
+    return search
+
+
+def _search(
+    check: ReferenceCheck, name: str, judgement: Judgement, budget: float = _BUDGET
+) -> Search:
+    graph = Graph(check.only(name), check.precision.half, check.stored)
+    fits = (
+        sum(prod(graph.nodes[index].shape) for index in graph.live if graph.origin(index) == index)
+        <= _MOST_ELEMENTS_KEPT
+    )
+    return Search(graph, check.gots[name], judgement, budget * fits)
+
+
+def _search_in_part(check: ReferenceCheck, name: str, judgement: Judgement) -> Search | None:
+    """In a smaller call that has the same fault, if the whole is dear to run and can be cut."""
+    got, want = check.gots[name], judgement.want
+    whole = Part(check.call, check.only(name), got.values, want)
+    if work_of(whole.program) < 2 * _WORK_OF_A_PART or want.dtype.kind == "c":
+        return None
+    bad = judgement.bad
+    errors = np.nan_to_num(
+        np.abs(parts(got.values)[bad] - parts(want)[bad].astype(float)), nan=np.inf
+    )
+    worst = np.unravel_index(bad[errors.argmax()] if bad.size else 0, want.shape)
+    part = narrowed(whole, list(map(int, worst)), _WORK_OF_A_PART)
+    if part is whole:
+        return None
+    own = Got(part.got, got.dtype)
+    found = judge(part.program, {name: own}, check.precision)[name]
+    return (
+        None
+        if found.match
+        else Search(Graph(part.program, check.precision.half, {}), own, found, _BUDGET)
+    )
+
+
+def _blind_spots(check: ReferenceCheck, found: Mapping[str, Ruling]) -> list[Cause]:
+    """What any one output would have shown, the check as a whole would have."""
+    spots: dict[tuple[str, object], Cause] = {}
+    seen = set()
+    for name, ruling in list(found.items())[:_MOST_DIAGNOSED]:
+        assert ruling.judgement is not None
+        for cause, is_hidden in causes.usual_faults(
+            _search(check, name, ruling.judgement, _BUDGET / 20)
+        ):
+            key = cause.id, (cause.source, cause.evidence)
+            spots.setdefault(key, cause)
+            seen |= set() if is_hidden else {key}
+    return (
+        [] if check.tolerance.given else [cause for key, cause in spots.items() if key not in seen]
+    )
