@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.reference.program import Program
 from tensorop_cli.reference.recording.tape import is_library, line_of, mapped, named_parts
@@ -22,6 +23,8 @@ class ReferenceCall(NamedTuple):
     keywords: Mapping[str, Any]
     library: Library
     """Whose arrays the arguments are."""
+    dtypes: Mapping[str, DType] = {}
+    """Those in which a kernel had some arguments, which are given here in a wider one."""
 
     @property
     def named_args(self) -> dict[str, Any]:
@@ -46,7 +49,7 @@ class ReferenceCall(NamedTuple):
 
     def record(self) -> Program:
         try:
-            return self._recorded()
+            program = self._recorded()
         except (InputError, MemoryError):
             raise
         except Exception as error:
@@ -54,6 +57,12 @@ class ReferenceCall(NamedTuple):
             place = f" at {line_of(*frames[-1])}" if frames else ""
             reason = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
             raise InputError(f"the reference raised {reason}{place}") from error
+        narrower = {
+            index: node._replace(dtype=self.dtypes[node.caller.function])
+            for index, node in enumerate(program.nodes)
+            if node.kind == "input" and node.caller.function in self.dtypes
+        }
+        return program.edited(narrower)
 
     def _recorded(self) -> Program:
         if self.library == "torch":

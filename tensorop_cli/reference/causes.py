@@ -1,6 +1,6 @@
 """Why an output is wrong, and what a right one could not have shown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from tensorop_cli.check.places import Places
 from tensorop_cli.check.results import UNKNOWN, Cause, Stage
 from tensorop_cli.core.text import format_list, plural
+from tensorop_cli.reference.calls import ReferenceCall
 from tensorop_cli.reference.edits import addressing, arithmetic, constants, masks, precision, sums
 from tensorop_cli.reference.edits.graph import Edit, Graph
 from tensorop_cli.reference.figures import NO_CHANNELS
@@ -96,6 +97,18 @@ _FIXES: dict[str, tuple[Stage, str]] = {
         "round the grid up, and handle what is left after the last whole block",
     ),
 }
+
+
+def fitting(search: Search, alternatives: Sequence[tuple[Cause, ReferenceCall]]) -> list[Cause]:
+    """The causes of the other calls whose output the kernel's is."""
+    graph, edits = search.graph, []
+    (name,) = graph.program.outputs
+    for number, (cause, call) in enumerate(alternatives):
+        program = call.record()
+        value = program._replace(outputs={name: program.outputs[name]}).run()[name]
+        edits.append(Edit(cause.id, cause.evidence, number, graph.fixed(graph.output, value)))
+    chosen = search.explaining(list(search.tried(edits)))
+    return [alternatives[each.edit.at][0]._replace(tie=len(chosen) > 1) for each in chosen]
 
 
 def evident_causes(search: Search, part: Search) -> list[Cause]:

@@ -74,6 +74,8 @@ class Noise:
         self._digits: dict[int, int] = {}
         """The bits that each float has at most, in a kernel."""
         self._after_product: set[int] = set()
+        self._on_grid: set[int] = set()
+        """The results of jumps, which differ between runs only by whole steps."""
         self._regrouped: Values = {}
         self._weighed_product: tuple[int, Any, Any] = (-1, None, None)
         """The latest multiplication of a product's result: its node and its two operands."""
@@ -120,7 +122,12 @@ class Noise:
         held = max((self._digits.get(each, 0) for each in node.args), default=0)
         self._digits[index] = held
         if self._program.jumps(node):
-            return self._jump(node, operands)
+            is_settled = node.name in ("cast", "bitcast") and node.args[0] in self._on_grid
+            self._on_grid.add(index)
+            return None if is_settled else self._jump(node, operands)
+        if self._stays_on_grid(index, node, operands, value):
+            self._on_grid.add(index)
+            return None
         if not node.is_float or node.kind == "move" or not value.size:
             return None
         dtype = self._dtype_of(index, node)
@@ -148,6 +155,17 @@ class Noise:
             return self._sum(index, node, operands, value, dtype)
         before, after = self._other_forms(index, node, operands)
         return partial(self._around, node.run, before, [*after, self._rounding(dtype)])
+
+    def _stays_on_grid(
+        self, index: int, node: Node, operands: list[HostArray], value: HostArray
+    ) -> bool:
+        """A code is still exact once it is moved, or added to another whole number."""
+        tainted = self._tainted.intersection(node.args)
+        if not tainted or not tainted <= self._on_grid:
+            return False
+        is_exact = not node.is_float or holds(self._dtype_of(index, node), value)
+        is_whole = node.name in ("add", "sub") and all(map(_are_whole, operands))
+        return node.kind == "move" or ((node.kind == "cast" or is_whole) and is_exact)
 
     def _dtype_of(self, index: int, node: Node) -> DType:
         precision = self._precision

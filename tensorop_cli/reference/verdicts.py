@@ -1,6 +1,6 @@
 """A kernel's outputs against a reference: from the recording to the verdicts and their causes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -64,6 +64,8 @@ class ReferenceCheck(NamedTuple):
     tolerance: Tolerance = Tolerance()
     stored: Mapping[str, Tensor] = {}
     """The arguments as the kernel had them, with the memory around them."""
+    alternatives: Sequence[tuple[Cause, ReferenceCall]] = ()
+    """Other calls that a kernel may be computing. One that fits names the cause."""
 
     @property
     def precision(self) -> Narrowing:
@@ -119,6 +121,8 @@ def verdicts(
 def diagnosed(check: ReferenceCheck, name: str, judgement: Judgement) -> list[Cause]:
     """The path from a mismatch to its cause."""
     whole = _search(check, name, judgement)
+    if check.alternatives and (found := causes.fitting(_lenient(whole), check.alternatives)):
+        return found
     part = _search_in_part(check, name, judgement) or whole
     if found := causes.evident_causes(whole, part):
         return found
@@ -244,6 +248,8 @@ def _lenient(search: Search) -> Search:
     strict = search.judgement
     precision = strict.allowance.precision
     # With few values, some edit would come within so much noise by chance.
+    if search.allowance is not strict.allowance:
+        return search
     if precision.half and strict.allowance.dtype and search.budget > 0 and strict.want.size >= 16:
         loose = simulated(
             search.graph.program, precision._replace(every_step=True), strict.allowance
