@@ -19,6 +19,7 @@ from tensorop_cli.core.records import Record
 from tensorop_cli.core.renames import renamed_keys
 from tensorop_cli.core.text import format_list, format_shape, plural
 from tensorop_cli.engine.runtime import Runtime
+from tensorop_cli.formats.base.container import Entry
 from tensorop_cli.jobs.job import CompareJob, open_source, with_values
 from tensorop_cli.jobs.result import Described, Result, result
 from tensorop_cli.store.reader import Input, Listing, Reader
@@ -162,6 +163,8 @@ class _Pairing:
             names, unused = renamed_keys(gots, job.renames)
             gots = {new: gots[old] for new, old in names.items()}
             self.warnings |= {f"--rename {rule} fits no key of {got.path}": None for rule in unused}
+        if {got.container.format, want.container.format} != {"ONNX"}:
+            gots, wants = self._needed(got.path, gots, wants), self._needed(want.path, wants, gots)
         self._sides = (got, gots), (want, wants)
         self.elements = sum(entry.layout.size for entry in wants.values() if entry.layout)
         first, second = (wants, gots) if want.container.records_order else (gots, wants)
@@ -179,6 +182,16 @@ class _Pairing:
             )
         if self.skipped:
             self.warnings[f"not arrays of numbers, so not compared: {_some(self.skipped)}"] = None
+
+    def _needed(
+        self, path: str, own: dict[str, Entry], other: dict[str, Entry]
+    ) -> dict[str, Entry]:
+        """Without a second form of the weights, or a graph's settings, if the other has none."""
+        alone = [key for key, entry in own.items() if entry.is_optional and key not in other]
+        if not alone or any(entry.is_optional for entry in other.values()):
+            return own
+        self.warnings[f"only {path} has these, so they are not compared: {_some(alone)}"] = None
+        return {key: entry for key, entry in own.items() if key in other or not entry.is_optional}
 
 
 def _some(keys: list[str]) -> str:

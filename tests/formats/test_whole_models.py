@@ -8,6 +8,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import onnx
 import pytest
 from store_support import (
     assert_same,
@@ -18,7 +19,7 @@ from store_support import (
     save_plainly,
     values,
 )
-from test_onnx_and_gguf import save_gguf, save_model
+from test_onnx_and_gguf import constant, graph_of, save_gguf, save_model, tensor
 
 X = values(3, 4)
 SHARDS = [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]
@@ -113,6 +114,19 @@ def test_only_another_form_of_the_same_weights_is_optional():
         save(f"a/{name}", {"y": X})
     optional = [key for key, entry in listed("a").items() if entry.is_optional]
     assert optional == ["onnx/model/y", "tf_model/y"]
+
+
+def test_what_only_one_side_need_have_gives_a_warning(cli):
+    one_file("a")
+    one_file("b")
+    save("a/tf_model.h5", {"y": X})
+    save("./w.npz", {"t": X})
+    for path, nodes in (("m.onnx", [constant(value_ints=[2, -1])]), ("bare.onnx", [])):
+        onnx.save(onnx.helper.make_model(graph_of(*nodes, weights=[tensor(X)])), path)
+    for refs in (("a", "b"), ("b", "a"), ("m.onnx", "w.npz")):
+        outcome = cli("compare", *refs)
+        assert outcome.code == 0 and "not compared" in outcome.stderr
+    assert mismatches(cli, "m.onnx", "bare.onnx") == ["/c/out"]
 
 
 @pytest.mark.parametrize("name", ["", "/model.safetensors.index.json"])
