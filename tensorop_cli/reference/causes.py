@@ -1,7 +1,6 @@
 """Why an output is wrong, and what a right one could not have shown."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,7 +8,15 @@ from tensorop_cli.check.places import Places
 from tensorop_cli.check.results import UNKNOWN, Cause, Stage
 from tensorop_cli.core.text import format_list, plural
 from tensorop_cli.reference.calls import ReferenceCall
-from tensorop_cli.reference.edits import addressing, arithmetic, constants, masks, precision, sums
+from tensorop_cli.reference.edits import (
+    addressing,
+    arithmetic,
+    constants,
+    masks,
+    precision,
+    sums,
+    wiring,
+)
 from tensorop_cli.reference.edits.graph import Edit, Graph
 from tensorop_cli.reference.figures import NO_CHANNELS
 from tensorop_cli.reference.judging import assess
@@ -25,7 +32,7 @@ _LIKELY = (
     arithmetic.other_activations,
     addressing.wrong_pairings,
     arithmetic.skipped_steps,
-    arithmetic.swapped_operands,
+    wiring.swapped_operands,
     arithmetic.other_functions,
     arithmetic.repeated_steps,
 )
@@ -36,11 +43,16 @@ _OTHERS = (
     sums.partial_sums,
     sums.wrong_axes,
     addressing.wrong_rows,
+    constants.whole_numbers,
+    wiring.other_operands,
+    wiring.reordered_steps,
 )
 _ROUNDINGS = (precision.half_sums, precision.early_roundings)
 
 _FIXES: dict[str, tuple[Stage, str]] = {
     "step-skipped": ("arithmetic", "add that step, in every path through the kernel"),
+    "steps-reordered": ("arithmetic", "take the two steps in the reference's order"),
+    "wrong-dtype": ("addressing", "load the codes with the sign that they have"),
     "applied-twice": (
         "arithmetic",
         "apply it once: outside the loop, and in the kernel or its caller but not both",
@@ -133,16 +145,19 @@ def evident_causes(search: Search, part: Search) -> list[Cause]:
 def explained_causes(search: Search, roundings: bool = True) -> list[Cause]:
     """Each round of guesses is dearer or less likely than the last."""
     graph, start = search.graph, search.budget
+    rounds: list[Callable[[], Iterable[Guess]]] = [
+        lambda: search.tried_in_turn(_LIKELY),
+        lambda: search.fitted(constants.constants(graph)),
+        lambda: search.tried_in_turn(_OTHERS),
+        lambda: search.fitted(constants.factors(graph)),
+        lambda: search.tried_in_turn(_ROUNDINGS * roundings),
+    ]
     guesses: list[Guess] = []
-    rounds = (
-        search.tried(chain.from_iterable(family(graph) for family in _LIKELY)),
-        search.fitted(constants.constants(graph)),
-        search.tried(chain.from_iterable(family(graph) for family in _OTHERS)),
-        search.fitted(constants.factors(graph)),
-        search.tried(chain.from_iterable(family(graph) for family in _ROUNDINGS if roundings)),
-    )
     for number, found in enumerate(rounds):
-        guesses += found
+        # A part of the budget is held back for the later rounds.
+        search.budget -= (held := search.budget / 2)
+        guesses += found()
+        search.budget += held
         # Where runs are cheap, every rival but a rounding is heard first.
         if (number >= 3 or search.budget < 0.8 * start) and (chosen := search.explaining(guesses)):
             return _causes(graph, chosen)

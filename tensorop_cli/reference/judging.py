@@ -9,7 +9,7 @@ from tensorop_cli.core.dtypes import DType, coarser
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.reference.noise import Narrowing, Noise
 from tensorop_cli.reference.program import Program
-from tensorop_cli.reference.rounding import chunks, parts
+from tensorop_cli.reference.rounding import in_parallel, parts
 from tensorop_cli.tensors.tensor import HostArray
 
 _ENOUGH_RUNS, _MOST_RUNS = 16, 64
@@ -66,8 +66,7 @@ class Allowance(NamedTuple):
             return spreads * self.spread[at] + size * slack + np.maximum(last, bits.smallest / 2)
         size *= 2 * bits.roundoff + slack
         size += _least(self.dtype)
-        size += spreads * self.spread[at]
-        return size
+        return size + spreads * self.spread[at]
 
 
 class Judgement(NamedTuple):
@@ -182,11 +181,14 @@ class _Runs:
             )
             self._unseen = self._unseen[left]
             return
-        for part in chunks(noisy.size):
+
+        def of_part(part: slice) -> None:
             error = np.square(noisy[part] - self._want[part])
             self._squares[part] += (
                 error if np.isfinite(error.sum()) else np.nan_to_num(error, posinf=0)
             )
+
+        in_parallel(of_part, noisy.size)
         error = noisy[self._sample] - self._want[self._sample]
         self._errors.append(np.nan_to_num(error, posinf=0, neginf=0))
 
@@ -221,7 +223,7 @@ class _Runs:
         usual = variance.mean(1, keepdims=True) * variance.mean(0) / max(variance.mean(), 1e-300)
         wider = allowance._replace(spread=np.sqrt(np.maximum(variance, usual)).reshape(-1))
         most = self._want.size // 1000
-        is_gross = _out_of_bounds(self._got, self._want, wider, 4 * _MOST_SPREADS, most).size > most
+        is_gross = _out_of_bounds(self._got, self._want, wider, 4 * _MOST_SPREADS).size > most
         return assess(self._got, self._whole, wider) if is_gross else None
 
     def _is_near(self, found: Judgement) -> bool:
@@ -239,9 +241,7 @@ class _Runs:
         if runs == 2 and not is_large:
             return not _out_of_bounds(got, want, allowance, _EARLY_SPREADS).size
         most = int(_EARLY_OUTLIERS[runs] * want.size) if is_large and runs else 0
-        out = _out_of_bounds(
-            got, want, allowance, _EARLY_SPREADS if is_large else _MOST_SPREADS, most
-        )
+        out = _out_of_bounds(got, want, allowance, _EARLY_SPREADS if is_large else _MOST_SPREADS)
         if not out.size or out.size > most:
             return not out.size
         # Those whose spread came out small by chance are held to that of their row and column.
@@ -284,23 +284,22 @@ def _both_nan(got: HostArray, want: HostArray) -> HostArray:
 
 
 def _out_of_bounds(
-    got: HostArray, want: HostArray, allowance: Allowance, spreads: float, most: int | None = None
+    got: HostArray, want: HostArray, allowance: Allowance, spreads: float
 ) -> HostArray:
-    """It stops once it has more than `most`."""
     assert allowance.dtype is not None
-    found, count = [np.zeros(0, int)], 0
-    for part in chunks(want.size):
+    largest = allowance.dtype.bits.largest
+
+    def of_part(part: slice) -> HostArray:
         bound = allowance.bound(want[part], part, spreads)
         # As a difference, so that an infinite bound passes nothing.
         at = np.flatnonzero(~(np.abs(got[part] - want[part]) - bound <= 0))
+        if not at.size:
+            return at
         own, right = got[part][at], want[part][at]
-        overflowed = np.isinf(own) & (
-            right * np.sign(own) + bound[at] > allowance.dtype.bits.largest
-        )
-        found.append(at[~((own == right) | _both_nan(own, right) | overflowed)] + part.start)
-        if most is not None and (count := count + found[-1].size) > most:
-            break
-    return np.concatenate(found)
+        overflowed = np.isinf(own) & (right * np.sign(own) + bound[at] > largest)
+        return at[~((own == right) | _both_nan(own, right) | overflowed)] + part.start
+
+    return np.concatenate([np.zeros(0, int), *in_parallel(of_part, want.size)])
 
 
 def _together(

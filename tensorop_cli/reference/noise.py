@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorop_cli.core.dtypes import FLOAT32, FLOAT64, DType, coarser
+from tensorop_cli.core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, coarser
 from tensorop_cli.reference.params import TF32
 from tensorop_cli.reference.program import Node, Program, Unfollowable, Values
 from tensorop_cli.reference.rounding import holds, rounded_at_random, scattered
@@ -144,6 +144,13 @@ class Noise:
         if node.kind == "cast" and 0 < held <= digits:
             self._digits[index] = held
             return None
+        if (
+            node.name in ("mul", "div")
+            and 0 < held <= digits
+            and dtype != FLOAT16
+            and _is_power_of_two(operands[-1])
+        ):
+            return None
         is_sum = node.kind in ("sum", "product")
         if (
             not is_tainted
@@ -200,7 +207,7 @@ class Noise:
                 )
             for each in map(self._behind_casts, node.args):
                 if each in self._regrouped and self._regrouped[each].ndim:
-                    return {}, [partial(_scattered_widely, spread=self._regrouped[each], rng=rng)]
+                    return {}, [partial(scattered, spread=self._regrouped[each], rng=rng)]
         if node.name in _EXACTLY_ROUNDED or node.kind == "cast":
             return {}, []
         if node.name in _APPROXIMATED:
@@ -211,7 +218,12 @@ class Noise:
         again = partial(rounded_at_random, digits=digits, dtype=FLOAT64, rng=rng)
         if node.name in ("sqrt", "rsqrt", "reciprocal") or (node.name == "pow" and floats == [0]):
             return {}, [again]
-        return dict.fromkeys(floats, again), []
+        just_rounded = (
+            each for each in floats if self._program.nodes[node.args[each]].kind == "elementwise"
+        )
+        return dict.fromkeys(
+            set(floats) - set(just_rounded if node.kind == "elementwise" else ()), again
+        ), []
 
     def _behind_casts(self, index: int) -> int:
         while (node := self._program.nodes[index]).kind == "cast":
@@ -243,22 +255,21 @@ class Noise:
             )
         after: list[_Change] = [self._rounding(dtype)] * (dtype != precision.working)
         if narrow and (folded := self._folded_spread(node, narrow)) is not None:
-            after.insert(
-                0, partial(_scattered_widely, spread=folded.reshape(value.shape), rng=self._rng)
-            )
+            after.insert(0, partial(scattered, spread=folded.reshape(value.shape), rng=self._rng))
         if before:  # Those errors dwarf the sum's own.
             return partial(self._around, node.run, before, [partial(self._scaled, shared), *after])
         spread = partial(_spread_of_sum, node, count, precision.roundoff, shared)
-        known = spread(operands, value) if self._has_room(value) else None
         exact = value if self._tainted.isdisjoint(node.args) and self._has_room(value) else None
+        is_kept = self._has_room(value)
+        known: dict[tuple[int, ...], HostArray] = {}
 
         def run(*given: HostArray) -> HostArray:
             total = np.asarray(node.run(*given)) if exact is None else exact
-            own = (
-                spread(list(given), total) if known is None or known.shape != total.shape else known
-            )
-            found = scattered(total, own, self._rng)
-            return self._then(lambda: found, [partial(self._scaled, shared), *after])
+            if total.shape not in known:
+                known[total.shape] = spread(list(given), total)
+            own = known[total.shape] if is_kept else known.pop(total.shape)
+            factor = 1 + shared * self._rng.choice((-1, 1))
+            return self._then(lambda: scattered(total, own, self._rng, factor), after)
 
         return run
 
@@ -369,6 +380,10 @@ def _drift(terms: HostArray, axes: tuple[int, ...]) -> HostArray:
     return error * accumulators
 
 
+def _is_power_of_two(values: HostArray) -> bool:
+    return not values.ndim and values.dtype.kind in "if" and abs(np.frexp(values)[0]) == 0.5
+
+
 def _squared(values: HostArray) -> HostArray:
     if values.dtype.kind not in "fc":
         return values
@@ -379,10 +394,6 @@ def _are_whole(values: HostArray) -> bool:
     return values.dtype.kind != "c" and all(
         (part % 1 == 0).all() for part in (values.flat[:64], values)
     )
-
-
-def _scattered_widely(values: HostArray, spread: HostArray, rng: np.random.Generator) -> HostArray:
-    return scattered(values, np.broadcast_to(spread, values.shape), rng)
 
 
 def _steps_in_half(program: Program) -> set[int]:

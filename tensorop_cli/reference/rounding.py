@@ -1,15 +1,20 @@
 """Random errors of the size that rounding leaves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 
 from tensorop_cli.core.dtypes import FLOAT16, DType
+from tensorop_cli.engine.settings import allowed_cores
 from tensorop_cli.tensors.tensor import HostArray
 
 # Several passes over so many values stay in cache.
 _CHUNK = 1 << 15
+_LEAST_FOR_A_THREAD = 1 << 19
+_Found = TypeVar("_Found")
 
 
 def chunks(count: int) -> Iterator[slice]:
@@ -22,6 +27,17 @@ def parts(values: HostArray) -> HostArray:
     return np.ascontiguousarray(flat).view(np.float64) if flat.dtype.kind == "c" else flat
 
 
+def in_parallel(work: Callable[[slice], _Found], count: int) -> list[_Found]:
+    """On each chunk of so many elements. NumPy lets other threads run while it computes."""
+    threads = min(count // _LEAST_FOR_A_THREAD, allowed_cores())
+    if threads < 2:
+        return list(map(work, chunks(count)))
+    quiet = np.errstate(all="ignore")(lambda own: list(map(work, own)))
+    shares = np.array_split(np.array(list(chunks(count))), threads)
+    with ThreadPoolExecutor(threads) as pool:
+        return [each for found in pool.map(quiet, shares) for each in found]
+
+
 def rounded_at_random(
     values: HostArray, digits: int, dtype: DType, rng: np.random.Generator
 ) -> HostArray:
@@ -32,7 +48,8 @@ def rounded_at_random(
     result = np.empty(values.shape, values.dtype)
     source, target = parts(values), parts(result)
     stretch, dropped = 2 ** -rng.random(), 53 - digits
-    for part in chunks(source.size):
+
+    def work(part: slice) -> None:
         own, floor = target[part], None
         if dtype == FLOAT16:  # Its subnormal values lie on the grid of its least normal ones.
             floor = np.sign(source[part]) * 2.0**dtype.bits.min_exponent
@@ -43,24 +60,27 @@ def rounded_at_random(
         own *= 1 / stretch
         if floor is not None:
             own -= floor
+
+    in_parallel(work, source.size)
     return result
 
 
-def scattered(values: HostArray, spread: HostArray | float, rng: np.random.Generator) -> HostArray:
-    """With independent errors of this standard deviation."""
+def scattered(
+    values: HostArray, spread: HostArray | float, rng: np.random.Generator, factor: float = 1.0
+) -> HostArray:
+    """Times the factor, with independent errors of this standard deviation."""
     result = np.empty(values.shape, values.dtype)
     source, target = parts(values), parts(result)
-    spreads = None if isinstance(spread, float) else spread.reshape(-1)
-    if spreads is not None and values.dtype.kind == "c":
-        spreads = np.repeat(spreads, 2)
-    for part in chunks(source.size):
-        own, start = target[part], rng.integers(_CHUNK)
-        np.multiply(
-            _noise()[start : start + own.size],
-            spread if spreads is None else spreads[part],
-            out=own,
-        )
-        own += source[part]
+    spreads = np.broadcast_to(spread, values.shape).reshape(-1)
+    spreads = np.repeat(spreads, 2) if values.dtype.kind == "c" else spreads
+    starts = rng.integers(_CHUNK, size=source.size // _CHUNK + 1)
+
+    def work(part: slice) -> None:
+        own, start = target[part], starts[part.start // _CHUNK]
+        np.multiply(_noise()[start : start + own.size], spreads[part], out=own)
+        own += source[part] if factor == 1 else source[part] * factor
+
+    in_parallel(work, source.size)
     return result
 
 

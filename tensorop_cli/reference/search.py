@@ -1,6 +1,6 @@
 """Trying edits of a program on a kernel's output, and choosing the one that explains it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +78,18 @@ class Search:
                 return
             if (values := self._sampled(edit.nodes)) is not None:
                 yield Guess(edit, values, self._misfit(values))
+
+    def tried_in_turn(self, families: Sequence[Callable[[Graph], Iterable[Edit]]]) -> list[Guess]:
+        """One edit of each family at a time, so that a large one cannot use up the budget."""
+        waiting = {at: self.tried(family(self.graph)) for at, family in enumerate(families)}
+        found: list[list[Guess]] = [[] for _ in families]
+        while waiting:
+            for at in list(waiting):
+                if guess := next(waiting[at], None):
+                    found[at].append(guess)
+                else:
+                    del waiting[at]
+        return [guess for each in found for guess in each]
 
     def fitted(self, knobs: Iterable[Knob]) -> Iterator[Guess]:
         """Any number fits a value or two."""

@@ -31,7 +31,11 @@ def scans(x, y):
     return np.array(states), np.stack(states, 1)
 
 
+TABLE = np.linspace(-6, 6, 16, dtype="f4")
+TABLES = [TABLE]
+
 IN_NUMPY = {
+    "lookups": lambda x, y: TABLE[x.argsort(1)] * y + TABLES[0][y.argsort(0)],
     "assignments": assigns,
     "loop": scans,
     "statistics": lambda x, y: (
@@ -84,12 +88,12 @@ def test_scipys_functions_are_steps():
     passes_only_its_own_result(reference, np.array)
 
 
-BUFFER = np.zeros(9)
+BUFFERS = [np.zeros(9)]
 
 
 def stores_elsewhere(x):
-    BUFFER[:] = x
-    return BUFFER
+    BUFFERS[0][:] = x
+    return BUFFERS[0]
 
 
 @pytest.mark.parametrize(

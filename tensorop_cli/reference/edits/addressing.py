@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorop_cli.core.layout import Layout, dense_strides
 from tensorop_cli.core.text import format_shape
-from tensorop_cli.reference.edits.graph import Edit, Graph, Nodes, shifted
+from tensorop_cli.reference.edits.graph import BLOCKS, Edit, Graph, Nodes, shifted
 from tensorop_cli.reference.program import widened
 from tensorop_cli.tensors.memory import MemoryStorage
 from tensorop_cli.tensors.tensor import HostArray
@@ -91,20 +91,20 @@ def _cause_of(graph: Graph, index: int, otherwise: str) -> str:
     ):
         return "mask-misplaced"
     if index in graph.positions:
-        return "index-shifted"
+        return otherwise if otherwise == "mixed-rows" else "index-shifted"
     return "scale-misplaced" if _is_scale(graph, index) else otherwise
 
 
 def _is_scale(graph: Graph, index: int) -> bool:
-    size = graph.values[index].size
-    larger = [each for each in graph.codes if graph.values[each].size > size]
+    """Whether it multiplies or divides larger codes, or what is about to become them."""
+    larger = [each for each in graph.codes if graph.values[each].size > graph.values[index].size]
+    waiting, uses = graph.uses(index) if larger else [], []
+    while waiting:
+        node = graph.nodes[each := waiting.pop()]
+        uses += [each] * (node.name in ("mul", "div", "sub"))
+        waiting += graph.uses(each) if node.kind == "move" or node.name == "exp2" else ()
     related = graph.program.descendants(larger).union(graph.program.ancestors(larger))
-    uses = [
-        each
-        for each in graph.uses(index)
-        if graph.nodes[each].name in ("mul", "div", "sub", "clamp", "clamp_min")
-    ]
-    return bool(larger) and not related.isdisjoint(graph.program.descendants(uses)) and bool(uses)
+    return not related.isdisjoint(graph.program.descendants(uses))
 
 
 def _first_use(graph: Graph, index: int) -> int:
@@ -120,40 +120,83 @@ def _first_use(graph: Graph, index: int) -> int:
 
 
 def wrong_rows(graph: Graph) -> Iterator[Edit]:
-    """One index serves for all, or each is off by one: in an input, or a reduction's result."""
+    """In an input, or in what a reduction gives. The smallest come first."""
     reductions = [index for index, node in graph.steps("sum", "move") if node.axes]
-    ordered = sorted(
-        graph.inputs[:_MOST_INPUTS] + reductions, key=lambda index: graph.values[index].size
-    )
-    for index in ordered:
-        value, name, at = graph.values[index], graph.describe(index), _first_use(graph, index)
-        axes = [axis for axis, size in enumerate(value.shape) if size > 1]
-        mixed, moved = (_cause_of(graph, index, each) for each in ("mixed-rows", "index-shifted"))
-        for axis in axes:
-            place = f"{name} along axis {axis}" if axes[1:] else name
-            for which, word in ((0, "first"), (-1, "last"))[: 1 + (mixed == "scale-misplaced")]:
-                changed = graph.result(index, partial(_one_for_all, axis, which))
-                yield Edit(mixed, f"the {word} index of {place} served for all", at, changed)
-            for by, word in ((1, "late"), (-1, "early")):
-                for change in (
-                    partial(shifted, axis=axis, by=by),
-                    partial(np.roll, shift=-by, axis=axis),
-                ):
-                    yield Edit(
-                        moved,
-                        f"it read {place} one index too {word}",
-                        at,
-                        graph.result(index, change),
-                    )
-        if axes[1:] and (
-            value.size < graph.values[graph.output].size or mixed == "scale-misplaced"
-        ):
-            changed = graph.result(index, lambda values: np.full_like(values, values.flat[0]))
-            yield Edit(mixed, f"the first element of {name} served for all", at, changed)
-        if value.ndim > 2 and 1 < value.shape[-1] <= _WIDEST_FILTER:
-            changed = graph.result(index, partial(np.flip, axis=tuple(range(2, value.ndim))))
-            yield Edit("wrong-pairing", f"it read {name} reversed, from axis 2 on", at, changed)
+    read = graph.inputs[:_MOST_INPUTS] + reductions
+    for index in sorted(read, key=lambda index: graph.values[index].size):
+        value, at = graph.values[index], _first_use(graph, index)
+        is_shared = value.size < graph.values[graph.output].size or _is_scale(graph, index)
+        for cause, evidence, change in _misreadings(graph.describe(index), value, is_shared):
+            yield Edit(_cause_of(graph, index, cause), evidence, at, graph.result(index, change))
+        if value.dtype in (np.int8, np.uint8):
+            other = np.dtype(np.int8 if value.dtype == np.uint8 else np.uint8)
+            changed = graph.fixed(index, value.view(other).astype(np.int16))
+            yield Edit("wrong-dtype", f"it read {graph.describe(index)} as {other}", at, changed)
     yield from _rows_of_all_scales(graph)
+    yield from _spread_otherwise(graph)
+    for index, node in graph.steps("move"):
+        if node.args[1:] and node.args[1] in graph.positions and graph.values[node.args[1]].ndim:
+            changed = graph.operand(index, 1, lambda at: at * 0 + np.arange(at.shape[-1]))
+            table, order = map(graph.describe, node.args[:2])
+            evidence = f"it read {table} in order, not by {order}"
+            yield Edit(
+                _cause_of(graph, graph.origin(node.args[0]), "index-shifted"),
+                evidence,
+                index,
+                changed,
+            )
+
+
+def _misreadings(
+    name: str, value: HostArray, is_shared: bool
+) -> Iterator[tuple[str, str, _Change]]:
+    axes = [axis for axis, size in enumerate(value.shape) if size > 1]
+    for axis in axes:
+        place, size = f"{name} along axis {axis}" if axes[1:] else name, value.shape[axis]
+        for which, word in ((0, "first"), (-1, "last"))[: 1 + is_shared]:
+            yield (
+                "mixed-rows",
+                f"the {word} index of {place} served for all",
+                partial(_one_for_all, axis, which),
+            )
+        for by, word in ((1, "late"), (-1, "early")):
+            for edge in ("clip", "wrap", "zero"):
+                change = partial(shifted, axis=axis, by=by, edge=edge)
+                yield "index-shifted", f"it read {place} one index too {word}", change
+        for block in (each for each in BLOCKS[:5] if is_shared and each < size):
+            change = partial(np.take, indices=np.arange(size) % block, axis=axis)
+            yield (
+                "index-shifted",
+                f"it read {place} from its start in each block of {block}",
+                change,
+            )
+    if axes[1:] and is_shared:
+        yield (
+            "mixed-rows",
+            f"the first element of {name} served for all",
+            lambda v: np.full_like(v, v.flat[0]),
+        )
+    if value.ndim > 1 and 1 < value.shape[-1] <= _WIDEST_FILTER:
+        filters = tuple(range(min(2, value.ndim - 1), value.ndim))
+        yield (
+            "wrong-pairing",
+            f"it read {name} reversed, from axis {filters[0]} on",
+            partial(np.flip, axis=filters),
+        )
+
+
+def _spread_otherwise(graph: Graph) -> Iterator[Edit]:
+    """A line of values is spread along the other axis of a square."""
+    for index, node in graph.steps("elementwise"):
+        for at, arg in enumerate(
+            node.args if node.shape[1:] and node.shape[-1] == node.shape[-2] > 1 else ()
+        ):
+            if sorted((1, 1, *graph.values[arg].shape)[-2:]) == [1, node.shape[-1]]:
+                changed = graph.operand(index, at, lambda values: np.atleast_2d(values).mT)
+                evidence = f"it spread {graph.describe(arg)} along the other axis"
+                yield Edit(
+                    _cause_of(graph, graph.origin(arg), "wrong-axis"), evidence, index, changed
+                )
 
 
 def _rows_of_all_scales(graph: Graph) -> Iterator[Edit]:

@@ -1,9 +1,8 @@
-"""A step that is left out, repeated, mistaken for another, or given the wrong operands."""
+"""A step that is left out, repeated, or mistaken for another."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from tensorop_cli.reference.program import COMPARISONS, TO_INTEGERS, Node
 from tensorop_cli.tensors.tensor import HostArray
 
 _Function = Callable[..., Any]
-_MOST_INPUTS_PAIRED = 12
 _CHOOSING = {
     "clamp",
     "clamp_min",
@@ -253,8 +251,9 @@ def is_count(graph: Graph, index: int) -> bool:
     for user in (graph.nodes[each] for each in graph.uses(origin) if node.kind == "number"):
         total = graph.nodes[graph.origin(user.args[0])]
         if user.name == "div" and total.kind == "sum" and total.axes:
-            count = math.prod(graph.values[total.args[0]].shape[axis] for axis in total.axes)
-            return bool(count - 1 <= value <= count)
+            shape = graph.values[total.args[0]].shape
+            sizes = [shape[axis] for axis in total.axes]
+            return value.item() in (math.prod(sizes), math.prod(sizes) - 1, *sizes)
     return False
 
 
@@ -304,48 +303,3 @@ def repeated_steps(graph: Graph) -> Iterator[Edit]:
 
 def _twice(at: int, own: _Function, *given: HostArray) -> Any:
     return own(*given[:at], own(*given), *given[at + 1 :])
-
-
-def swapped_operands(graph: Graph) -> Iterator[Edit]:
-    for first, second in _alike_pairs(graph):
-        a, b = graph.describe(first), graph.describe(second)
-        a, b = (f"one part of {a}", "another") if a == b else (a, b)
-        at = min(graph.uses(first) + graph.uses(second), default=graph.output)
-        one, other = (
-            graph.fixed(first, graph.values[second]),
-            graph.fixed(second, graph.values[first]),
-        )
-        yield Edit("operands-swapped", f"it swapped {a} and {b}", at, one | other)
-        for index, changed, used, right in ((first, one, b, a), (second, other, a, b)):
-            yield Edit(
-                "operands-swapped",
-                f"it took {used} for {right}",
-                min(graph.uses(index), default=at),
-                changed,
-            )
-    for index, node in graph.named("sub", "div", "where", "lerp"):
-        changed = graph.replaced(index, lambda own, *given: own(*given[:-2], given[-1], given[-2]))
-        if not any(graph.nodes[arg].kind == "number" for arg in node.args):
-            yield Edit(
-                "operands-swapped",
-                f"it swapped the operands of {graph.step_name(index)}",
-                index,
-                changed,
-            )
-
-
-def _alike_pairs(graph: Graph) -> Iterator[tuple[int, int]]:
-    """Inputs, parts of one array, and functions of one array, where they have one shape."""
-    families = [graph.inputs[:_MOST_INPUTS_PAIRED]]
-    for index, _ in graph.steps():
-        own = [each for each in graph.users[index] if len(graph.nodes[each].args) == 1]
-        families.append([each for each in own if graph.nodes[each].kind != "cast"][:6])
-    for family in families:
-        for a, b in combinations(family, 2):
-            x, y = graph.values[a], graph.values[b]
-            if (
-                (x.shape, x.dtype) == (y.shape, y.dtype)
-                and x.dtype != bool
-                and not np.array_equal(x, y)
-            ):
-                yield a, b

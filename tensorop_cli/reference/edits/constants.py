@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorop_cli.reference.edits.arithmetic import is_count
-from tensorop_cli.reference.edits.graph import MASKED, Graph, Nodes
+from tensorop_cli.reference.edits.graph import MASKED, Edit, Graph, Nodes
 
 
 class Knob(NamedTuple):
@@ -21,7 +23,7 @@ class Knob(NamedTuple):
 
 
 def constants(graph: Graph) -> Iterator[Knob]:
-    """Each number, and then all equal ones together."""
+    """Each number, and then all equal ones together, with any that are 1 minus it."""
     alike: dict[float, list[int]] = {}
     for index in graph.live:
         node, value = graph.nodes[index], graph.values[index]
@@ -29,27 +31,57 @@ def constants(graph: Graph) -> Iterator[Knob]:
         if is_given and node.dtype.is_float and MASKED < value.item() < 1e30 and value.item():
             alike.setdefault(value.item(), []).append(index)
     for right, indices in alike.items():
-        for group in [[each] for each in indices[:4]] + [indices] * (len(indices) > 1):
-            others = (
-                *(right * each for each in (2, 0.5, 10, 0.1, 50, 0.02, -1)),
-                right * right,
-                abs(right) ** 0.5,
-                1 / right,
+        rest = [
+            i
+            for other in alike
+            if abs(other + right - 1) < 1e-12 and other != right
+            for i in alike[other]
+        ]
+        groups = (
+            [[each] for each in indices[:4]]
+            + [indices] * (len(indices) > 1)
+            + [indices + rest] * bool(rest)
+        )
+        starts = (
+            *(right * each for each in (2, 0.5, 10, 0.1, 50, 0.02, -1)),
+            right**2,
+            abs(right) ** 0.5,
+            1 / right,
+        )
+        for group in groups:
+            index, what = group[0], f"{right:.6g}"
+            if graph.nodes[index].kind == "input":
+                what = f"{graph.describe(index)}, which is {what}"
+            words = (
+                ("wrong-count", "it divided by {}, not by ")
+                if is_count(graph, index)
+                else ("wrong-constant", "it used {} for ")
             )
-            named = graph.nodes[group[0]].kind == "input"
-            what = f"{graph.describe(group[0])}, which is {right:.6g}" if named else f"{right:.6g}"
-            set_to = partial(_set, graph, group, right)
-            at = (
-                graph.users[group[0]][0]
-                if graph.users[group[0]] and not named
-                else graph.line_of(group[0])
+            yield Knob(
+                words[0],
+                words[1] + what,
+                graph.line_of(index),
+                right,
+                partial(_set, graph, group, right),
+                starts,
             )
-            if is_count(graph, group[0]):
-                yield Knob(
-                    "wrong-count", f"it divided by {{}}, not by {what}", at, right, set_to, others
+
+
+def whole_numbers(graph: Graph) -> Iterator[Edit]:
+    """Those in steps on integers, such as an offset of codes or of positions."""
+    for index, node in graph.steps("number"):
+        if node.dtype.kind == "int" and graph.values[index].dtype.kind == "i":
+            right = graph.values[index].item()
+            cause = (
+                "wrong-constant"
+                if graph.positions.isdisjoint(graph.users[index])
+                else "index-shifted"
+            )
+            for other in dict.fromkeys((right + 1, right - 1, 2 * right, right // 2)):
+                changed = graph.fixed(index, np.asarray(other))
+                yield Edit(
+                    cause, f"it used {other} for {right}", index, changed, {"estimate": other}
                 )
-            else:
-                yield Knob("wrong-constant", f"it used {{}} for {what}", at, right, set_to, others)
 
 
 def factors(graph: Graph) -> Iterator[Knob]:
@@ -89,7 +121,11 @@ def factors(graph: Graph) -> Iterator[Knob]:
 
 
 def _set(graph: Graph, indices: list[int], right: float, value: float) -> Nodes:
-    return {i: graph.nodes[i].giving(graph.values[i] * (value / right)) for i in indices}
+    own = {index: graph.values[index] for index in indices}
+    return {
+        i: graph.nodes[i].giving(np.where(each == right, value, 1 - value))
+        for i, each in own.items()
+    }
 
 
 def _scaled(graph: Graph, index: int, factor: float) -> Nodes:

@@ -156,7 +156,10 @@ class Graph:
         for index in reversed(self.live):
             is_whole = self.values[index].dtype != bool and self._is_whole(index)
             is_used_so = (u in found or self._takes_positions(u, index) for u in self.users[index])
-            if is_whole and self.nodes[index].kind != "number" and any(is_used_so):
+            is_counter = (
+                self.nodes[index].name == "arange" and (np.diff(self.values[index]) == 1).all()
+            )
+            if is_whole and self.nodes[index].kind != "number" and (is_counter or any(is_used_so)):
                 found.add(index)
         return found - self.masks
 
@@ -236,6 +239,9 @@ def along(axis: int, rank: int, line: HostArray) -> HostArray:
     return line.reshape([-1 if each == axis % rank else 1 for each in range(rank)])
 
 
-def shifted(values: HostArray, axis: int, by: int) -> HostArray:
-    """Each index holds the value `by` further on, or else the nearest."""
-    return values.take(np.arange(values.shape[axis]) + by, axis, mode="clip")
+def shifted(values: HostArray, axis: int, by: int, edge: str = "clip") -> HostArray:
+    """Each index holds the value `by` further on. Past the edge, NumPy's `take` says, or zero."""
+    at = np.arange(values.shape[axis]) + by
+    moved = values.take(at, axis, mode="wrap" if edge == "wrap" else "clip")
+    inside = along(axis, values.ndim, (at >= 0) & (at < at.size))
+    return np.where(inside, moved, np.zeros((), values.dtype)) if edge == "zero" else moved

@@ -40,6 +40,18 @@ def partial_sums(graph: Graph) -> Iterator[Edit]:
                     what = graph.step_name(index) + " and those after it" * (len(group) > 1)
                     evidence = f"{what} left out {left} of {size:,} terms"
                     yield Edit("partial-sum", evidence, index, changed, {"summed": stop - start})
+    for index, node in graph.named("max", "min"):
+        axis, size = summed_axis(graph, node)
+        for start, stop in _ranges(size, False) + _ranges(size, True) if size > 1 else ():
+            change = partial(np.take, indices=np.arange(start, stop), axis=axis)
+            evidence = f"{graph.step_name(index)} was over only {stop - start:,} of {size:,} values"
+            yield Edit(
+                "partial-sum",
+                evidence,
+                index,
+                graph.operand(index, 0, change),
+                {"summed": stop - start},
+            )
     for index, _ in graph.named("cumsum"):
         yield from _wrong_scans(graph, index)
 
@@ -109,13 +121,16 @@ def wrong_counts(graph: Graph) -> Iterator[Edit]:
     divisors = [index for index, _ in graph.steps("number") if is_count(graph, index)]
     for group in [[each] for each in divisors] + [divisors] * (len(divisors) > 1):
         index, right = group[0], graph.values[group[0]].item()
-        padded = (-(-right // block) * block for block in BLOCKS)
-        for count in dict.fromkeys(
-            (right - 1, right + 1, *padded, 1 << int(right - 1).bit_length())
-        ):
-            cause = "padding-counted" if count > right + 1 else "wrong-count"
+        padded = [-(-right // block) * block for block in BLOCKS] + [
+            1 << int(right - 1).bit_length()
+        ]
+        total = graph.nodes[graph.origin(graph.nodes[graph.uses(index)[0]].args[0])]
+        shape = graph.nodes[total.args[0]].shape if total.args else ()
+        for count in dict.fromkeys((right - 1, right + 1, prod(shape), *shape, *padded)):
+            is_padded = count in padded and count > right + 1
+            cause = "padding-counted" if is_padded else "wrong-count"
             evidence = f"it divided by {count:,g}, not by {right:,g}"
-            figures = {"padded_width" if count > right + 1 else "count": int(count)}
+            figures = {"padded_width" if is_padded else "count": int(count)}
             yield Edit(
                 cause,
                 evidence,
@@ -144,23 +159,25 @@ def wrong_axes(graph: Graph) -> Iterator[Edit]:
         ]
         for group in dict.fromkeys(map(tuple, groups)):
             for axes in (each for each in choices if each != node.axes):
-                changed: Nodes = {}
-                for each in group:
-                    changed |= _reduced_over(graph, each, axes)
-                names = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes[0]} to {axes[-1]}"
-                yield Edit(
-                    "wrong-axis", f"{graph.step_name(index)} ran along {names}", index, changed
-                )
-        if (
-            graph.values[index].ndim == rank > 1
-            and node.shape[-2] == graph.values[node.args[0]].shape[-1]
-        ):
-            evidence = f"{graph.step_name(index)} of each row went to the column of that number"
-            yield Edit("wrong-axis", evidence, index, graph.result(index, np.matrix_transpose))
+                for turned in (False, True)[: 1 + _keeps_its_size(graph, node, axes)]:
+                    changed: Nodes = {}
+                    for each in group:
+                        changed |= _reduced_over(graph, each, axes, turned)
+                    names = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes[0]} to {axes[-1]}"
+                    yield Edit(
+                        "wrong-axis", f"{graph.step_name(index)} ran along {names}", index, changed
+                    )
 
 
-def _reduced_over(graph: Graph, index: int, axes: tuple[int, ...]) -> Nodes:
-    """A mean's count changes with its sum."""
+def _keeps_its_size(graph: Graph, node: Node, axes: tuple[int, ...]) -> bool:
+    shape = graph.values[node.args[0]].shape
+    return len(node.shape) == len(shape) and prod(shape[a] for a in axes) * prod(
+        node.shape
+    ) == prod(shape)
+
+
+def _reduced_over(graph: Graph, index: int, axes: tuple[int, ...], turned: bool) -> Nodes:
+    """A mean's count changes with its sum. A turned result is spread as the right one would be."""
     node, terms = graph.nodes[index], graph.values[graph.nodes[index].args[0]]
     reduce, keeps = getattr(np, node.name), len(node.shape) == terms.ndim
     divisors = [
@@ -171,6 +188,7 @@ def _reduced_over(graph: Graph, index: int, axes: tuple[int, ...]) -> Nodes:
 
     def run(_: Any, given: HostArray) -> Any:
         found = reduce(given, axes, keepdims=keeps) * share
+        found = found.reshape(node.shape) if turned else found
         return found if keeps else np.broadcast_to(found, node.shape)
 
     return {i: each._replace(axes=axes) for i, each in graph.replaced(index, run).items()}
@@ -178,6 +196,11 @@ def _reduced_over(graph: Graph, index: int, axes: tuple[int, ...]) -> Nodes:
 
 def counted_padding(graph: Graph) -> Iterator[Edit]:
     """Each sum gains the terms that zeros, loaded past the end, would give."""
+    for index, node in graph.named("max", "min"):
+        changed = graph.result(index, partial(np.maximum if node.name == "max" else np.minimum, 0))
+        yield Edit(
+            "padding-counted", f"{graph.step_name(index)} counted a zero of padding", index, changed
+        )
     for index, node in graph.named("sum"):
         axis, size = summed_axis(graph, node)
         if size < 2 or not node.is_float or (term := _term_of_zeros(graph, node, axis)) is None:

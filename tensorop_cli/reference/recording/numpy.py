@@ -42,7 +42,7 @@ def record_numpy(
     args = [steps.copied(name, each) for name, each in named.items()]
     keywords = {name: steps.copied(name, each) for name, each in keywords.items()}
     try:
-        with watching(function, steps.unhooked):
+        with watching(function, steps.unhooked, steps.copied):
             result = call(function, args, keywords)
     finally:
         np.random.set_state(steps.random_state)
@@ -72,6 +72,9 @@ class _Traced(NDArrayOperatorsMixin):
         return watched(np, self._steps.unhooked)
 
     def __array__(self, *args: Any, **keywords: Any) -> Any:
+        """Integers may index a table that was made elsewhere. What they pick is then a constant."""
+        if self.array.dtype.kind in "biu":
+            return np.array(self.array, *args[:1])
         self._steps.tape.begin("array")
         raise self._steps.tape.refusal(
             "it hands an array to code outside NumPy, or stores it in one made elsewhere",

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorop_cli.core.dtypes import DTYPES
 from tensorop_cli.reference.recording.tape import LIBRARIES
 
 MAKERS = (np.arange, np.linspace, np.zeros, np.ones, np.empty, np.full, np.eye, np.tri, np.indices)
@@ -25,8 +26,11 @@ Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
 
 @contextmanager
-def watching(function: Any, handler: Handler) -> Iterator[None]:
-    """In the modules of this function and of those that it names, on this thread only."""
+def watching(function: Any, handler: Handler, traced: Callable[[str, Any], Any]) -> Iterator[None]:
+    """In the modules of this function and of those that it names, on this thread only.
+
+    Each global array is replaced by what `traced` makes of its name and itself.
+    """
     thread = threading.get_ident()
 
     def on_this_thread(called: Any, args: Any, keywords: dict[str, Any]) -> Any:
@@ -35,7 +39,11 @@ def watching(function: Any, handler: Handler) -> Iterator[None]:
 
     with _REBINDING, ExitStack() as undo:
         for scope, name in _global_names(function):
-            if (replaced := watched(scope[name], on_this_thread)) is not scope[name]:
+            is_array = type(scope[name]) is np.ndarray and scope[name].dtype.name in DTYPES
+            replaced = (
+                traced(name, scope[name]) if is_array else watched(scope[name], on_this_thread)
+            )
+            if replaced is not scope[name]:
                 undo.callback(scope.__setitem__, name, scope[name])
                 scope[name] = replaced
         yield
