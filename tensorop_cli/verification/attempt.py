@@ -1,6 +1,6 @@
 """One input given to a kernel, twice, and what came of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, Protocol
 
@@ -22,6 +22,10 @@ from tensorop_cli.verification.job import HuntJob
 from tensorop_cli.verification.limits import TIMED_OUT
 
 
+class Unjudgeable(Exception):
+    """An input has no right answer, so it is left out. The text says why."""
+
+
 class Question(Protocol):
     """One input, and how to judge a kernel's outputs on it."""
 
@@ -32,11 +36,20 @@ class Question(Protocol):
     def params(self) -> Mapping[str, object]:
         """For the report."""
 
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """Of the axes that have names."""
+
     def accepted(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """As they are to be judged. An InputError is the cause `wrong-return`."""
 
-    def judged(self, outputs: Mapping[str, Tensor], explains: bool) -> Mapping[str, Checked]:
-        """With causes only if it `explains`, which is slow."""
+    def wrong(self, outputs: Mapping[str, Tensor]) -> Sequence[str]:
+        """It may raise Unjudgeable."""
+
+    def diagnosed(
+        self, outputs: Mapping[str, Tensor], wrong: Collection[str]
+    ) -> Mapping[str, Checked]:
+        """The wrong ones with their causes, which is slow."""
 
 
 class Attempt(NamedTuple):
@@ -47,12 +60,14 @@ class Attempt(NamedTuple):
     declined: str | None = None
     misconduct: Cause | None = None
     """A fault that is not in the values."""
-    wrong: Mapping[str, Checked] = {}
+    wrong: Sequence[str] = ()
     seconds_a_call: float = 0.0
+    checks: Mapping[str, Checked] = {}
+    """Of the wrong outputs, once they are diagnosed."""
 
     @property
     def causes(self) -> Sequence[Cause]:
-        return [self.misconduct] if self.misconduct else next(iter(self.wrong.values()))[1].causes
+        return [self.misconduct] if self.misconduct else next(iter(self.checks.values()))[1].causes
 
     @property
     def fault(self) -> str | None:
@@ -63,10 +78,8 @@ class Attempt(NamedTuple):
 
     def diagnosed(self) -> "Attempt":
         """With the causes of its wrong outputs."""
-        outputs = {name: self.outputs[name] for name in self.wrong}
-        return (
-            self._replace(wrong=self.question.judged(outputs, explains=True)) if outputs else self
-        )
+        checks = self.question.diagnosed(self.outputs, self.wrong) if self.wrong else {}
+        return self._replace(checks=checks)
 
 
 class Caller(ExitStack):
@@ -123,7 +136,7 @@ class Caller(ExitStack):
         return name in self._fatal
 
     def attempt(self, name: str, question: Question) -> Attempt:
-        """Raises ForkUnusable, but only after a crash or a hang has been found."""
+        """Raises Unjudgeable; and ForkUnusable, but only once a crash or a hang is found."""
         known = self._fatal.pop(name, None)
         calls = [known] if known else _twice(self._process, name, question.call)
         first, last = calls[0], calls[-1]
@@ -134,9 +147,13 @@ class Caller(ExitStack):
         except InputError as error:
             cause = Cause("wrong-return", error.message, error.hint or "")
             return Attempt(question, misconduct=cause)
-        checks = question.judged(outputs, explains=False)
-        wrong = {name: each for name, each in checks.items() if not each.verdict.match}
         misconduct = first.fault or last.fault or _unrepeatable(first.outputs, last.outputs)
+        try:
+            wrong = question.wrong(outputs)
+        except Unjudgeable:
+            if not misconduct:
+                raise
+            wrong = ()
         seconds = min(first.seconds, last.seconds)
         return Attempt(question, outputs, None, None if wrong else misconduct, wrong, seconds)
 

@@ -15,13 +15,17 @@ from tensorop_cli.check.results import Cause
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import plural
+from tensorop_cli.reference.recording.tape import named_parts
 from tensorop_cli.tensors.memory import MemoryStorage, array_tensor
 from tensorop_cli.tensors.tensor import HostArray, Tensor
 from tensorop_cli.verification.job import HuntJob
 from tensorop_cli.verification.kernel import described, exception_type, load_kernel
-from tensorop_cli.verification.signature import Binding, declared_by, signature_of
+from tensorop_cli.verification.signature import Binding, signature_of
 
-_HOW_TO_RETURN = "return the main output, a tuple of the outputs in their order, or a dict by name"
+_HOW_TO_RETURN = (
+    "return the main output, a tuple of the outputs in their order, or a dict by name",
+    "return what the reference does, in the same form",
+)
 _MARGIN_BYTES = 4096
 # In every float dtype this makes an ordinary number, so a read that is masked later does no harm.
 _MARGIN_FILL = 0x3C
@@ -33,7 +37,10 @@ class KernelCall(NamedTuple):
     binding: Binding
     """A name in it that is neither a tensor nor a parameter is given as None."""
     outputs: tuple[str, ...]
-    """What it may return, in order. An input of such a name may be updated where it lies."""
+    """What it may return, in order. An input of such a name may be updated where it lies.
+
+    With none, its arrays are named as a reference's are.
+    """
 
 
 class Called(NamedTuple):
@@ -53,7 +60,6 @@ class LoadedKernel:
         if not callable(function):
             raise InputError(f"the kernel is a {type(function).__name__}, which cannot be called")
         self._job, self._function, self.signature = job, function, signature_of(function)
-        self._by_position = [p for p in declared_by(function) or () if p.kind == p.POSITIONAL_ONLY]
         self._declines = tuple(
             exception_type(each, module) for each in (NotImplementedError, *job.declines)
         )
@@ -70,17 +76,20 @@ class LoadedKernel:
     def call(self, call: KernelCall) -> Called:
         copies = {name: _Copy(each) for name, each in call.tensors.items()}
         arrays = {n: self._framework.array(c.tensor, self._device) for n, c in copies.items()}
+        args, keywords = call.binding.arguments(self._function, {**call.params, **arrays})
         start = perf_counter()
         try:
-            returned = self._invoke(call.binding, {**call.params, **arrays})
+            returned = self._function(*args, **keywords)
         except self._declines as error:
             return Called(declined=described(error))
         except (Exception, SystemExit) as error:
             return Called(fault=raised(error))
         try:
-            outputs = _fetched(by_output("the kernel's result", returned, call.outputs))
+            outputs = _fetched(_named(returned, call.outputs))
         except InputError as error:
-            return Called(fault=Cause("wrong-return", error.message, _HOW_TO_RETURN))
+            return Called(
+                fault=Cause("wrong-return", error.message, _HOW_TO_RETURN[not call.outputs])
+            )
         seconds = perf_counter() - start
         for name, before in call.tensors.items() if self._framework.has_views else ():
             if cause := copies[name].overrun(name):
@@ -91,11 +100,6 @@ class LoadedKernel:
                 return Called(outputs, seconds, fault=cause)
             outputs = _fetched({name: arrays[name]}) | outputs
         return Called(outputs, seconds)
-
-    def _invoke(self, binding: Binding, values: Mapping[str, Any]) -> Any:
-        given = {theirs: values.get(ours) for theirs, ours in binding.names.items()}
-        first = [given.pop(each.name, each.default) for each in self._by_position]
-        return self._function(*first, *map(values.get, binding.by_position), **given)
 
     def _check_dtype(self, dtype: DType) -> None:
         array = self._framework.array(array_tensor(np.zeros(1, dtype.carrier), dtype), self._device)
@@ -141,6 +145,14 @@ class _Copy:
                 fix = "mask the stores of the last block, and check the offsets"
                 return Cause("input-changed", f"the call wrote {where} of {name}", fix)
         return None
+
+
+def _named(returned: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    if names:
+        return by_output("the kernel's result", returned, names)
+    if arrays := {name: each for name, each in named_parts(returned) if hasattr(each, "shape")}:
+        return arrays
+    raise InputError(f"the kernel's result is a {type(returned).__name__}, and holds no array")
 
 
 def _fetched(arrays: Mapping[str, Any]) -> dict[str, Tensor]:

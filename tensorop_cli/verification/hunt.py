@@ -1,5 +1,6 @@
 """Trying every input on a kernel, then diagnosing and shrinking what failed."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.core.text import format_few, plural
 from tensorop_cli.jobs.result import Described, Result, result
-from tensorop_cli.verification.attempt import Attempt, Caller, Question
+from tensorop_cli.verification.attempt import Attempt, Caller, Question, Unjudgeable
 from tensorop_cli.verification.isolation import CRASHED, ForkUnusable
 from tensorop_cli.verification.job import Finding, HuntJob, Saved, Tried, Verified
 from tensorop_cli.verification.limits import TIMED_OUT, Clock
@@ -21,7 +22,7 @@ from tensorop_cli.verification.limits import TIMED_OUT, Clock
 SMALLER_SIZES = sorted({2**power + step for power in range(1, 17) for step in (0, 1)})
 """To shrink an axis to. Faults begin at a power of two, or just past one."""
 _MOST_DIAGNOSES_A_GROUP = 3
-_MOST_ELEMENTS_DIAGNOSED = 1 << 17
+_MOST_ELEMENTS_DIAGNOSED, _MOST_DIAGNOSES = 1 << 17, 16
 """In shrinking one failure."""
 _MOST_CRASHES = 3
 """After each, the kernel's process takes seconds to start again."""
@@ -61,7 +62,8 @@ class Specification(Protocol[_Trial]):
     def planned(self, dtype: DType) -> list[_Trial]:
         """The first is the plain input, which should fit `max_elements` and cannot be declined."""
 
-    def question(self, trial: _Trial) -> Question: ...
+    def question(self, trial: _Trial) -> Question:
+        """It may raise Unjudgeable."""
 
     def axes(self, trial: _Trial) -> int:
         """How many sizes it has that may shrink."""
@@ -82,8 +84,8 @@ class _Failure(NamedTuple, Generic[_Trial]):
         return list(self.attempt.causes)
 
     @property
-    def ids(self) -> list[tuple[str | None, ...]]:
-        return [(self.attempt.fault, each.id, each.stage) for each in self.causes]
+    def ids(self) -> list[tuple[object, ...]]:
+        return [(self.attempt.fault, each.id, each.stage, each.source) for each in self.causes]
 
     @property
     def is_certain(self) -> bool:
@@ -93,7 +95,10 @@ class _Failure(NamedTuple, Generic[_Trial]):
         question = self.attempt.question
         layouts = {name: each.layout for name, each in question.call.tensors.items()}
         inputs = {n: Described(n, each, not each.contiguous) for n, each in layouts.items()}
-        return Finding(self.trial.name, self.causes, inputs, question.params, self.attempt.wrong)
+        params = {name: _plain(each) for name, each in question.params.items()}
+        return Finding(
+            self.trial.name, self.causes, inputs, params, self.attempt.checks, question.sizes
+        )
 
 
 def run_hunt(
@@ -101,6 +106,8 @@ def run_hunt(
 ) -> Result[Verified]:
     start, hunt = perf_counter(), _Hunt(job, specification, caller)
     tried = hunt.try_all(progress)
+    if not tried:
+        raise InputError(f"no input could be judged: {next(iter(hunt.left_out.values()))}")
     failures = hunt.shrunk_failures()
     if (crash := caller.finish()) and not failures:
         failures = [hunt.blame_last(crash)]
@@ -112,9 +119,10 @@ def run_hunt(
     outcomes = {each.outcome for each in tried}
     is_doubtful = "declined" in outcomes or bool(warnings)
     match = "ok" in outcomes and not failures and not (job.strict and is_doubtful)
-    reasons = defaultdict(list)
+    reasons, first = defaultdict(list), dict[str, str]()
     for name, reason in hunt.left_out.items():
-        reasons[reason].append(name)
+        # Messages that differ only in their sizes give one reason.
+        reasons[first.setdefault(re.sub(r"\d+", "", reason), reason)].append(name)
     not_tried = [f"{format_few(names, _MOST_NAMED)}: {why}" for why, names in reasons.items()]
     found = Verified(
         specification.title,
@@ -143,7 +151,7 @@ class _Hunt(Generic[_Trial]):
         self._kept: dict[str, Question] = {}
         self.left_out: dict[str, str] = {}
         self.untried_for_time = 0
-        plans = [specification.planned(dtype) for dtype in job.dtypes]
+        plans = list(filter(None, map(specification.planned, job.dtypes)))
         self._plain = [plan[0] for plan in plans]
         self._planned = self._within_limits([trial for plan in plans for trial in plan])
         if caller.rehearses:
@@ -159,6 +167,8 @@ class _Hunt(Generic[_Trial]):
             else:
                 try:
                     tried.append(self._tried(trial))
+                except Unjudgeable as reason:
+                    self.left_out[trial.name] = str(reason)
                 except ForkUnusable:
                     self.left_out[trial.name] = "it is not safe to call the kernel again"
             if progress:
@@ -204,7 +214,11 @@ class _Hunt(Generic[_Trial]):
         clock, elements = Clock(self._job.timeout and self._job.timeout / 2), 0
         for trial in self._planned:
             if trial is self._planned[0] or not clock.objection(self._size(trial)):
-                question, elements = self._specification.question(trial), elements + trial.elements
+                try:
+                    question = self._specification.question(trial)
+                except Unjudgeable:
+                    continue
+                elements += trial.elements
                 if elements <= _MOST_ELEMENTS_KEPT:
                     self._kept[trial.name] = question
                 if (seconds := self._caller.rehearse(trial.name, question.call)) is None:
@@ -220,8 +234,10 @@ class _Hunt(Generic[_Trial]):
         self.untried_for_time += bool(objection)
         return objection
 
-    def _attempt(self, trial: _Trial) -> Attempt:
-        return self._caller.attempt(trial.name, self._specification.question(trial))
+    def _attempt(self, trial: _Trial) -> Attempt | None:
+        with suppress(Unjudgeable):
+            return self._caller.attempt(trial.name, self._specification.question(trial))
+        return None
 
     def _tried(self, trial: _Trial) -> Tried:
         start = perf_counter()
@@ -259,23 +275,31 @@ class _Hunt(Generic[_Trial]):
         """After an illegal access CUDA fails every call, so that any smaller input would do."""
         if self._passed is None or not any(each.attempt.misconduct for each in self._diagnosed):
             return False
-        return self._attempt(self._passed).fault is not None
+        return (again := self._attempt(self._passed)) is None or again.fault is not None
 
     def _shrunk(self, failure: _Failure[_Trial]) -> _Failure[_Trial]:
         """Each axis in turn takes the least size that fails with the same causes."""
-        diagnosed = 0
+        diagnosed: list[int] = []
         for axis in range(self._specification.axes(failure.trial)):
             for trial in self._specification.smaller(failure.trial, axis):
-                if diagnosed > _MOST_ELEMENTS_DIAGNOSED or self._clock.is_over:
+                is_dear = failure.attempt.wrong and len(diagnosed) >= _MOST_DIAGNOSES
+                if is_dear or sum(diagnosed) > _MOST_ELEMENTS_DIAGNOSED or self._clock.is_over:
                     return failure
                 attempt = self._attempt(trial)
-                if attempt.fault != failure.attempt.fault:
+                if attempt is None or attempt.fault != failure.attempt.fault:
                     continue
-                diagnosed += trial.elements
+                diagnosed.append(trial.elements)
                 if (smaller := _Failure(trial, attempt.diagnosed())).ids == failure.ids:
                     failure = smaller
                     break
         return failure
+
+
+def _plain(value: object) -> object:
+    """A reference's keyword may be anything, and a record holds only what JSON does."""
+    if isinstance(value, list | tuple) and not isinstance(value, DType):
+        return tuple(map(_plain, value))
+    return value if isinstance(value, int | float | str | DType | None) else repr(value)
 
 
 def _plain_declined(reason: str) -> Cause:

@@ -52,11 +52,14 @@ class Finding(NamedTuple):
     params: Mapping[str, object]
     check: Mapping[str, Checked]
     """The wrong outputs."""
+    sizes: Mapping[str, int]
+    """Of a reference's axes."""
 
 
 class Saved(NamedTuple):
     output: str
     command: str
+    """Empty if none would show the fault."""
 
 
 class Verified(NamedTuple):
@@ -68,7 +71,7 @@ class Verified(NamedTuple):
     tried: list[Tried]
     not_tried: list[str]
     left_out: dict[str, str]
-    """Why, for each input that a limit kept from being tried. `not_tried` sums them up."""
+    """Why, for each input past a limit or with no right answer. `not_tried` sums them up."""
     findings: list[Finding]
     saved: Saved | None
     timing: dict[str, float]

@@ -37,6 +37,22 @@ def load_kernel(spec: str) -> tuple[Any, ModuleType]:
         raise InputError(f"{place} has no {name!r}", hint) from None
 
 
+def load_reference(given: Any) -> tuple[Any, str | None]:
+    """From itself or its name. And the name by which a command can load it, if it has one."""
+    reference = load_kernel(given)[0] if isinstance(given, str) else given
+    if not callable(reference):
+        raise InputError(f"the reference is a {type(reference).__name__}, which cannot be called")
+    if isinstance(given, str):
+        return reference, given
+    module = sys.modules.get(getattr(reference, "__module__", None) or "")
+    names = [name for name, each in vars(module).items() if each is reference] if module else []
+    if module is None or not names:
+        return reference, None
+    is_in_package = module.__package__ and module.__name__ != "__main__"
+    place = module.__name__ if is_in_package else getattr(module, "__file__", None)
+    return reference, place and f"{place}:{names[0]}"
+
+
 def _run_file(path: str) -> ModuleType:
     name = f"_kernel_{os.path.splitext(os.path.basename(path))[0]}"
     loader = SourceFileLoader(name, path)

@@ -1,6 +1,6 @@
 """`verify` of an op: its declaration gives the inputs, and `--check` the verdicts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from tensorop_cli.check.rows import squeezed
 from tensorop_cli.core.dtypes import DType, coarser
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout
+from tensorop_cli.core.params import flag_of
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.core.text import format_list
 from tensorop_cli.engine.runtime import Runtime
@@ -24,13 +25,14 @@ from tensorop_cli.verification.calling import KernelCall
 from tensorop_cli.verification.hunt import SMALLER_SIZES, run_hunt
 from tensorop_cli.verification.job import Saved, Verified
 from tensorop_cli.verification.op_job import VerifyJob
-from tensorop_cli.verification.saving import check_output, save
+from tensorop_cli.verification.saving import check_output, command_line, write_failure
 from tensorop_cli.verification.signature import Signature, bind_by_name
 from tensorop_cli.verification.trials import Trial, Trials
 
 
-def run_verify(job: VerifyJob, progress: Progress | None = None) -> Result[Verified]:
-    check_output(job)
+def run_op_verify(job: VerifyJob, progress: Progress | None = None) -> Result[Verified]:
+    inputs = ["x", *(side.name for side in job.op.inputs)]
+    check_output(job.output, job.force, inputs, job.op.outputs)
     with (
         Caller(job.hunt) as caller,
         Runtime(job.settings, in_memory=True) as runtime,
@@ -76,9 +78,18 @@ class _OpSpecification:
         return filter(self._trials.fits, (trial._replace(shape=shape) for shape in shapes))
 
     def save(self, trial: Trial, attempt: Attempt) -> Saved | None:
-        if self._job.output is None:
+        job = self._job
+        if job.output is None:
             return None
-        return save(self._job, trial, attempt, self._runtime, self.warnings)
+        inputs, gots = write_failure(
+            attempt, trial.view, job.output, job.force, self.title, self._runtime, self.warnings
+        )
+        first = [self.title]
+        for name, ref in inputs.items():
+            first += [flag_of(name)] * (name != "x") + [ref]
+        last = [word for name, ref in gots.items() for word in ("--check", f"{name}={ref}")]
+        flags = {**trial.params, **job.tolerance._asdict()}
+        return Saved(job.output, command_line(first, flags, last))
 
 
 class _OpQuestion(NamedTuple):
@@ -86,6 +97,7 @@ class _OpQuestion(NamedTuple):
     inferred: InferredStep
     job: VerifyJob
     warnings: dict[str, None]
+    sizes: Mapping[str, int] = {}
 
     @property
     def params(self) -> Mapping[str, object]:
@@ -112,7 +124,15 @@ class _OpQuestion(NamedTuple):
                 accepted[name] = Tensor(storage, Layout.dense(dtype, right.shape))
         return accepted
 
-    def judged(self, outputs: Mapping[str, Tensor], explains: bool) -> Mapping[str, Checked]:
+    def wrong(self, outputs: Mapping[str, Tensor]) -> list[str]:
+        return [n for n, each in self._judged(outputs, False).items() if not each.verdict.match]
+
+    def diagnosed(
+        self, outputs: Mapping[str, Tensor], wrong: Collection[str]
+    ) -> Mapping[str, Checked]:
+        return self._judged({name: outputs[name] for name in wrong}, True)
+
+    def _judged(self, outputs: Mapping[str, Tensor], explains: bool) -> Mapping[str, Checked]:
         step, settings, tolerance = self.inferred.step, self.job.settings, self.job.tolerance
         job = check_job(step, self.call.tensors, outputs, settings, tolerance)
         return run_op(job._replace(explains=explains)).found.checks

@@ -1,44 +1,49 @@
-"""Saving a failing input with the kernel's outputs, and the command that judges them again."""
+"""Saving a failing input with the kernel's outputs, for a command that judges them again."""
 
 import shlex
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensorop_cli.core.dtypes import FLOAT32, DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout
-from tensorop_cli.core.params import flag_of, flag_words
+from tensorop_cli.core.params import flag_words
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.jobs.probe import write_tensors
 from tensorop_cli.store.targets import resolve_targets
 from tensorop_cli.store.transaction import Transaction
 from tensorop_cli.verification.attempt import Attempt
-from tensorop_cli.verification.job import Saved
-from tensorop_cli.verification.op_job import VerifyJob
-from tensorop_cli.verification.trials import Trial
+from tensorop_cli.verification.views import View
 
 
-def check_output(job: VerifyJob) -> None:
+def check_output(
+    output: str | None, force: bool, inputs: Iterable[str], outputs: Iterable[str]
+) -> None:
     """Refuses now what would fail after the hunt."""
-    if job.output is None:
+    if output is None:
         return
-    names = ["x", *(side.name for side in job.op.inputs), *map(_key, job.op.outputs)]
-    targets = resolve_targets([job.output], names)
+    names = [*inputs, *map(_key, outputs)]
+    targets = resolve_targets([output], names)
     if len(targets) < len(names) or None in (each.key for each in targets):
         hint = "Name a container or a group: failure.h5, or failures.h5:first/."
-        raise InputError(f"{job.output} takes one tensor, and a failure has several", hint)
+        raise InputError(f"{output} takes one tensor, and a failure has several", hint)
     planned = [(each, Layout.dense(FLOAT32, (1,))) for each in targets]
-    with Transaction(
-        planned, force=job.force, in_place=False, compress=None, provenance={}
-    ) as plan:
+    with Transaction(planned, force=force, in_place=False, compress=None, provenance={}) as plan:
         plan.check()
 
 
-def save(
-    job: VerifyJob, trial: Trial, attempt: Attempt, runtime: Runtime, warnings: dict[str, None]
-) -> Saved:
-    assert job.output is not None
+def write_failure(
+    attempt: Attempt,
+    viewed: tuple[str, View] | None,
+    output: str,
+    force: bool,
+    title: str,
+    runtime: Runtime,
+    warnings: dict[str, None],
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the references that read back the inputs, and the outputs."""
     tensors, slices = dict(attempt.question.call.tensors), {}
-    if trial.view:
-        name, view = trial.view
+    if viewed:
+        name, view = viewed
         dtype, shape, strides, _ = tensors[name].layout
         if view.slice:
             tensors[name] = tensors[name].view(Layout.dense(dtype, view.base(shape)))
@@ -46,18 +51,18 @@ def save(
         else:
             warnings[f"the saved {name} is dense: the kernel had it with strides {strides}"] = None
     outputs = {_key(name): each for name, each in attempt.outputs.items()}
-    refs, more = write_tensors(
-        tensors | outputs, job.output, job.force, "verify", job.op.name, runtime
-    )
+    refs, more = write_tensors(tensors | outputs, output, force, "verify", title, runtime)
     warnings |= dict.fromkeys(more)
-    words = ["tensorop", job.op.name]
-    for name in tensors:
-        words += [flag_of(name)] * (name != "x") + [refs[name] + slices.get(name, "")]
-    for name, value in (*trial.params.items(), *job.tolerance._asdict().items()):
-        words += flag_words(name, value.short if isinstance(value, DType) else value)
-    for name in attempt.outputs:
-        words += ["--check", f"{name}={refs[_key(name)]}"]
-    return Saved(job.output, shlex.join(words))
+    inputs = {name: refs[name] + slices.get(name, "") for name in tensors}
+    return inputs, {name: refs[_key(name)] for name in attempt.outputs}
+
+
+def command_line(
+    first: Sequence[str], flags: Mapping[str, object], last: Sequence[str] = ()
+) -> str:
+    typed = {name: each.short if isinstance(each, DType) else each for name, each in flags.items()}
+    words = (word for pair in typed.items() for word in flag_words(*pair))
+    return shlex.join(["tensorop", *first, *words, *last])
 
 
 def _key(output: str) -> str:

@@ -1,7 +1,7 @@
 """A kernel's parameters, and which of our inputs each is given."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -34,6 +34,14 @@ class Binding(NamedTuple):
     """Our name for each parameter that we fill."""
     by_position: tuple[str, ...] = ()
     """Our names for what goes first, to a kernel that has no parameters of its own for it."""
+
+    def arguments(
+        self, function: Any, values: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        given = {theirs: values.get(ours) for theirs, ours in self.names.items()}
+        unnamed = (p for p in declared_by(function) or () if p.kind == p.POSITIONAL_ONLY)
+        first = [given.pop(each.name, each.default) for each in unnamed]
+        return [*first, *map(values.get, self.by_position)], given
 
 
 def declared_by(function: Any) -> list[inspect.Parameter] | None:
@@ -90,6 +98,31 @@ def bind_by_name(
     if not signature.is_open:
         raise InputError(f"the kernel has no parameter for {main}", hint)
     return Binding(names, (main,))
+
+
+def bind_in_order(
+    signature: Signature, whose: str, inputs: Sequence[str], params: Sequence[str], may_mix: bool
+) -> Binding:
+    """Inputs go to the parameters of their names, or else in order to those that are left.
+
+    Unless it `may_mix` the two ways, one name among others that fit is taken to be mistyped.
+    """
+    own = {each.name: each for each in signature.parameters}
+    hint = f"Its parameters are {format_list(own)}." if own else None
+    names = {name: name for name in own if name in inputs or name in params}
+    unnamed = [name for name in inputs if name not in own]
+    if may_mix or len(unnamed) == len(inputs):
+        left = [p.name for p in own.values() if p.name not in names and not p.is_bound]
+        names |= {theirs: unnamed.pop(0) for theirs in left[: len(unnamed)]}
+    extra = [name for name in params if name not in own]
+    if (unknown := unnamed + extra) and not signature.is_open:
+        raise InputError(f"the {whose} does not take {unknown[0]!r}", hint)
+    if missing := [name for name, each in own.items() if each.is_required and name not in names]:
+        raise InputError(f"the {whose} needs {missing[0]!r}, which is not given", hint)
+    names = {name: names[name] for name in own if name in names} | {name: name for name in extra}
+    if len(unnamed) < len(inputs):
+        return Binding(names | {name: name for name in unnamed})
+    return Binding(names, tuple(unnamed))
 
 
 def _may_be_misnamed(parameter: KernelParameter) -> bool:

@@ -22,7 +22,7 @@ from tensorop_cli.ops.step import Step
 from tensorop_cli.tensors.memory import array_tensor
 from tensorop_cli.tensors.tensor import HostArray, Tensor
 from tensorop_cli.verification.op_job import VerifyJob
-from tensorop_cli.verification.views import VIEWS, View, as_view
+from tensorop_cli.verification.views import View, as_view, views_of
 
 # Around the sizes of vectors, warps and blocks, and some that models have.
 WIDTHS = sorted(
@@ -185,16 +185,9 @@ class Trials:
 
     def _views(self, first: Trial) -> Iterator[Trial]:
         for name, tensor in self._designed(first, self._designer(first)).items():
-            for view in VIEWS:
-                # An expanded input cannot be written to.
-                is_written = name in (*self._job.op.outputs, *self._job.hunt.may_change)
-                is_writable = view.name != "expanded" or not is_written
-                if len(tensor.layout.shape) >= view.least_rank and is_writable:
-                    detail = f"{view.name} {name}"
-                    if (taken := view.of(tensor.layout)).contiguous and not taken.offset:
-                        self.not_tried[f"{detail}, which in this shape is dense"] = None
-                    else:
-                        yield first._replace(group="view", detail=detail, view=(name, view))
+            is_written = name in (*self._job.op.outputs, *self._job.hunt.may_change)
+            for view in views_of(name, tensor.layout, is_written, self.not_tried):
+                yield first._replace(group="view", detail=f"{view.name} {name}", view=(name, view))
 
     def _resized(self, trial: Trial, width: int, count: int = 7) -> Trial:
         designer = self._designer(trial)

@@ -1,6 +1,6 @@
 """The same values in memory that is not dense, as slicing, transposing and expanding leave it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import NamedTuple
 
@@ -51,6 +51,18 @@ VIEWS = (
     View("channels-last", tuple, _second_axis_last, least_rank=4),
     View("expanded", tuple, lambda v: v._replace(strides=(0, *v.strides[1:])), least_rank=1),
 )
+
+
+def views_of(
+    name: str, dense: Layout, is_written: bool, not_tried: dict[str, None]
+) -> Iterator[View]:
+    for view in VIEWS:
+        # An expanded input cannot be written to.
+        if len(dense.shape) >= view.least_rank and not (is_written and view.name == "expanded"):
+            if (taken := view.of(dense)).contiguous and not taken.offset:
+                not_tried[f"{view.name} {name}, which in this shape is dense"] = None
+            else:
+                yield view
 
 
 def as_view(tensor: Tensor, view: View) -> Tensor:

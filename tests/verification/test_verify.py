@@ -10,7 +10,7 @@ import pytest
 
 from tensorop_cli import InputError
 from tensorop_cli.testing import check, verify
-from tensorop_cli.verification import trials
+from tensorop_cli.verification import trials, views
 from tensorop_cli.verification.views import VIEWS
 
 
@@ -325,7 +325,7 @@ def test_the_saved_command_repeats_the_failure(command, cli):
 @pytest.mark.parametrize("file", ["f.h5", "f.npz", "f.safetensors"])
 @pytest.mark.parametrize("view", [view.name for view in VIEWS])
 def test_a_saved_view_holds_the_values_that_the_kernel_had(cli, brief, monkeypatch, view, file):
-    monkeypatch.setattr(trials, "VIEWS", [each for each in VIEWS if each.name == view])
+    monkeypatch.setattr(views, "VIEWS", [each for each in VIEWS if each.name == view])
     seen = []
 
     def kernel(x):

@@ -12,6 +12,7 @@ from tensorop_cli.cli.terminal import Report, printable, printable_command
 from tensorop_cli.core.params import flag_words
 from tensorop_cli.core.text import format_few, format_list, format_seconds, format_shape, plural
 from tensorop_cli.jobs.result import Described
+from tensorop_cli.ops import OPS
 from tensorop_cli.verification.job import Finding, Tried, Verified
 
 _MOST_NAMED = 4
@@ -26,9 +27,10 @@ def report(found: Verified) -> Report:
     if found.saved:
         yield ""
         words = shlex.split(found.saved.command)
-        purpose = "To repeat it" if "--check" in words else "To compute the right outputs"
-        yield printable(f"wrote {found.saved.output}, with the first fault's input. {purpose}:")
-        yield printable_command(words)
+        repeats = "--check" in words or "--got" in words
+        purpose = " To repeat it:" if repeats else " To compute the right outputs:" * bool(words)
+        yield printable(f"wrote {found.saved.output}, with the first fault's input.{purpose}")
+        yield from [printable_command(words)] * bool(words)
 
 
 def _headline(found: Verified) -> str:
@@ -63,15 +65,31 @@ def _coverage(found: Verified) -> Iterator[Fact]:
 
 
 def _listed(details: Sequence[str]) -> str:
-    if len(details) <= _MOST_LISTED or not all(map(str.isdigit, details)):
-        return ", ".join(details)
-    return f"{len(details)} from {details[0]} to {details[-1]}"
+    """Many sizes, of a row or of one axis, are given as their range."""
+    sizes, others = defaultdict(list), []
+    for each in details:
+        if found := re.fullmatch(r"(\w+=)?(\d+)", each):
+            sizes[found[1] or ""].append(found[2])
+        else:
+            others.append(each)
+    parts = []
+    for axis, own in sizes.items():
+        if len(own) > (_MOST_NAMED if axis else _MOST_LISTED):
+            own.sort(key=int)
+            parts.append(f"{len(own)} from {axis}{own[0]} to {own[-1]}")
+        else:
+            parts += [axis + each for each in own]
+    return ", ".join(parts + others)
 
 
 def _finding(op: str, found: Finding) -> Iterator[Fact]:
     yield "found on", found.found_on
     yield "shrunk to", "; ".join(f"{name} {_layout(each)}" for name, each in found.inputs.items())
-    yield "op", " ".join([op, *(w for pair in found.params.items() for w in flag_words(*pair))])
+    if found.sizes or op not in OPS:
+        given = {**found.sizes, **found.params}
+        yield "with", " ".join(f"{name}={each}" for name, each in given.items())
+    else:
+        yield "op", " ".join([op, *(w for pair in found.params.items() for w in flag_words(*pair))])
     wrong = [(name, each.verdict) for name, each in found.check.items()]
     if wrong:
         yield from verdict_facts(*wrong[0])
