@@ -128,7 +128,8 @@ def peer_kernels(seeds):
             for name, (shapes, reference, in_jax, node) in OPS.items():
                 draw, label = Draw(dtype, seed, outliers=seed % 3 == 2), f"{name} {dtype} {seed}"
                 inputs = [draw(*shape, scale=1 + seed % 2) for shape in shapes]
-                if in_jax:
+                # On a CPU, JAX has no float16 attention.
+                if in_jax and (name, dtype) != ("attention", torch.float16):
                     got = jax.jit(in_jax)(*map(as_numpy, inputs))
                     yield "JAX", label, reference, inputs, from_jax(got)
                 if node and dtype != BF16:

@@ -1,13 +1,15 @@
-"""Whether a kernel's outputs lie within the noise of a program. docs/bounds.md has the rules."""
+"""Whether a kernel's outputs lie within the noise of a program. See docs/references.md."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorop_cli.core.dtypes import DType, coarser
 from tensorop_cli.core.layout import Shape
-from tensorop_cli.reference.noise import Narrowing, Noise
+from tensorop_cli.reference.narrowing import Narrowing
+from tensorop_cli.reference.noise import Noise
 from tensorop_cli.reference.program import Program
 from tensorop_cli.reference.rounding import in_parallel, parts
 from tensorop_cli.tensors.tensor import HostArray
@@ -164,22 +166,12 @@ class _Runs:
         self._squares = np.zeros(self._want.size)
         self._sample = _sample(self._want)
         self._errors: list[HostArray] = []
-        if is_discrete:
-            self._unseen = np.flatnonzero(
-                (self._got != self._want) & ~_both_nan(self._got, self._want)
-            )
-            self._low = self._high = self._want[self._unseen]
+        self._low = self._high = self._want
 
     def add(self, output: HostArray) -> None:
         noisy = parts(output)
         if self._dtype is None:
-            at = noisy[self._unseen]
-            left = at != self._got[self._unseen]
-            self._low, self._high = (
-                np.minimum(self._low, at)[left],
-                np.maximum(self._high, at)[left],
-            )
-            self._unseen = self._unseen[left]
+            self._low, self._high = np.minimum(self._low, noisy), np.maximum(self._high, noisy)
             return
 
         def of_part(part: slice) -> None:
@@ -201,10 +193,7 @@ class _Runs:
         """None if it takes more runs to say."""
         allowance = self.allowance(runs)
         if self._dtype is None:
-            # A code between two that runs gave is right too. An index is not.
-            got = self._got[self._unseen]
-            is_between = (self._low <= got) & (got <= self._high) & (not has_order)
-            found = Judgement(self._whole, allowance, self._unseen[~is_between])
+            found = Judgement(self._whole, allowance, self._outside_the_runs(has_order))
             if found.match:
                 return found
         elif runs < _ENOUGH_RUNS:
@@ -216,6 +205,19 @@ class _Runs:
         return (
             None if runs < _ENOUGH_RUNS or (runs < _MOST_RUNS and self._is_near(found)) else found
         )
+
+    def _outside_the_runs(self, has_order: bool) -> HostArray:
+        """Where runs differ, a code between theirs is right. So is any index of a row's ties."""
+        arrays = self._low, self._high, self._got, self._want
+        low, high, got, want = (_rows(each, self._whole.shape) for each in arrays)
+        is_choice = (
+            has_order and self._whole.ndim > 1 and want.dtype != bool and not _repeats(want).any()
+        )
+        if is_choice and (tied := low < high).any():
+            low = np.where(tied, low.min(1, keepdims=True, where=tied, initial=high.max()), low)
+            high = np.where(tied, high.max(1, keepdims=True, where=tied, initial=low.min()), high)
+        inside = (low <= got) & (got <= high) & (~_repeats(got) if is_choice else True)
+        return np.flatnonzero(~(inside.reshape(-1) | _both_nan(self._got, self._want)))
 
     def _gross(self, allowance: Allowance) -> Judgement | None:
         """A failure of many elements, by so much that no further run could undo it."""
@@ -265,7 +267,8 @@ def _least(dtype: DType) -> float:
 
 
 def _rows(flat: HostArray, shape: Shape) -> HostArray:
-    return flat.reshape(max(1, int(np.prod(shape[:-1]))), -1)
+    count = max(1, prod(shape[:-1]))
+    return flat.reshape(count, flat.size // count)
 
 
 def _sample(want: HostArray) -> HostArray:
@@ -277,6 +280,10 @@ def _sample(want: HostArray) -> HostArray:
     values, first = np.unique(np.abs(want[at].astype(float)), return_index=True)
     sample: HostArray = at[first[np.isfinite(values) & (values > 0)]]
     return sample
+
+
+def _repeats(rows: HostArray) -> HostArray:
+    return (np.diff(np.sort(rows, 1), axis=1) == 0).any(1, keepdims=True)
 
 
 def _both_nan(got: HostArray, want: HostArray) -> HostArray:

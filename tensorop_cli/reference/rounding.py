@@ -91,6 +91,12 @@ def holds(dtype: DType, values: HostArray) -> bool:
     return not any((bits[part] & lost).any() for part in (slice(64), *chunks(bits.size)))
 
 
+def are_whole(values: HostArray) -> bool:
+    if values.dtype.kind != "f":
+        return values.dtype.kind != "c"
+    return all((np.floor(part) == part).all() for part in (values.flat[:64], values))
+
+
 @cache
 def _noise() -> HostArray:
     """Drawing fresh numbers would take longer than most steps do."""

@@ -26,7 +26,7 @@ from tensorop_cli.reference.judging import (
     judge,
     simulated,
 )
-from tensorop_cli.reference.noise import Narrowing
+from tensorop_cli.reference.narrowing import Narrowing
 from tensorop_cli.reference.program import Program
 from tensorop_cli.reference.rounding import parts
 from tensorop_cli.reference.search import Search

@@ -209,3 +209,15 @@ def test_the_command_takes_files_slices_and_parameters(tmp_path, cli):
     ):
         failed = cli(*words)
         assert (failed.code, message in failed.stderr) == (2, True)
+
+
+def test_any_of_equal_values_may_be_chosen_but_none_twice():
+    def top_two(x):
+        return np.argsort(-x, 1)[:, :2]
+
+    x = np.vstack([np.ones((50, 40), "f4"), A[:, :40]])
+    got = top_two(x)
+    got[:50] = RNG.permuted(np.tile(np.arange(40), (50, 1)), axis=1)[:, :2]
+    assert check(top_two, x, got=got)
+    assert not check(top_two, x, got=np.vstack([got[:50, [0, 0]], got[50:]]))
+    assert not check(top_two, x, got=got[:, ::-1])

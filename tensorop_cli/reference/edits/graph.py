@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorop_cli.core.dtypes import BFLOAT16, FLOAT16, DType
 from tensorop_cli.reference.program import COMPARISONS, Node, Program, Values
+from tensorop_cli.reference.rounding import are_whole
 from tensorop_cli.tensors.tensor import HostArray, Tensor
 
 BLOCKS = (32, 64, 128, 16, 256, 8, 512, 1024, 4)
@@ -132,7 +133,7 @@ class Graph:
             node, value = self.nodes[index], self.values[index]
             if value.dtype == bool:
                 is_of_data = any(
-                    self.nodes[i].is_float and not self._is_whole(i) for i in node.args
+                    self.nodes[i].is_float and not are_whole(self.values[i]) for i in node.args
                 )
                 is_made_of_them = not node.args or all(
                     self.values[i].dtype != bool or i in found for i in node.args
@@ -154,7 +155,7 @@ class Graph:
         """Whole numbers that end as an index, an angle, or one side of a comparison."""
         found: set[int] = set()
         for index in reversed(self.live):
-            is_whole = self.values[index].dtype != bool and self._is_whole(index)
+            is_whole = self.values[index].dtype != bool and are_whole(self.values[index])
             is_used_so = (u in found or self._takes_positions(u, index) for u in self.users[index])
             is_counter = (
                 self.nodes[index].name == "arange" and (np.diff(self.values[index]) == 1).all()
@@ -206,12 +207,6 @@ class Graph:
                 for each in self.users[user]
             )
         )
-
-    def _is_whole(self, index: int) -> bool:
-        value = self.values[index]
-        if value.dtype.kind != "f":
-            return value.dtype.kind != "c"
-        return all((np.floor(part) == part).all() for part in (value.flat[:64], value))
 
 
 _WORDS = {
