@@ -9,7 +9,7 @@ from typing import Any
 from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.api.frameworks import FRAMEWORKS, NUMPY, framework_of
 from tensorop_cli.check.tolerance import Tolerance
-from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.dtypes import DType, coarser
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout
 from tensorop_cli.core.text import format_list
@@ -164,6 +164,13 @@ class ReferenceVerdict:
             self._seconds + perf_counter() - start,
         )
         warnings = [text for each in found.values() for text in each.warnings]
+        for name, layout in self._layouts.items():
+            given = (each.layout.dtype for each in stored.values())
+            expected = coarser(right[name].dtype, *(each for each in given if each.itemsize > 1))
+            if expected and coarser(expected, layout.dtype) != expected:
+                warnings.append(
+                    f"{name} is {layout.dtype}, and was held to that, not to {expected}"
+                )
         if unchecked := [name for name in right if name not in found]:
             warnings.append(
                 f"the reference also gives {format_list(unchecked)}, which went unchecked"

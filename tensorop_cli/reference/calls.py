@@ -56,7 +56,10 @@ class ReferenceCall(NamedTuple):
             frames = [each for each in walk_tb(error.__traceback__) if not is_library(each[0])]
             place = f" at {line_of(*frames[-1])}" if frames else ""
             reason = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
-            raise InputError(f"the reference raised {reason}{place}") from error
+            hint = "It was given NumPy arrays. Any other reference needs PyTorch tensors."
+            is_of_types = self.library == "numpy" and isinstance(error, TypeError | AttributeError)
+            message = f"the reference raised {reason[:200]}{place}"
+            raise InputError(message, hint if is_of_types else None) from error
         narrower = {
             index: node._replace(dtype=self.dtypes[node.caller.function])
             for index, node in enumerate(program.nodes)

@@ -139,7 +139,7 @@ def evident_causes(search: Search, part: Search) -> list[Cause]:
     if (count := int((~np.isfinite(wrong)).sum())) == 0:
         return []
     evidence = f"NaN or infinity stands in {plural(count, 'element')}; the errors lie"
-    return _overflow(part) or [_named("not-finite", f"{evidence} {where(search)}")]
+    return _overflow(part) or [named_cause("not-finite", f"{evidence} {where(search)}")]
 
 
 def explained_causes(search: Search, roundings: bool = True) -> list[Cause]:
@@ -215,17 +215,17 @@ def usual_faults(search: Search) -> Iterator[tuple[Cause, bool]]:
         1,
     }:
         yield (
-            _named("partial-sum", "no sum has terms left over after blocks of 32"),
+            named_cause("partial-sum", "no sum has terms left over after blocks of 32"),
             not any(n % 32 for n in sizes),
         )
     if want.ndim:
         yield (
-            _named("tail-unwritten", "the output's rows are a multiple of 32 long"),
+            named_cause("tail-unwritten", "the output's rows are a multiple of 32 long"),
             not want.shape[-1] % 32,
         )
     if graph.stored:
         yield (
-            _named("wrong-stride", "every input is contiguous"),
+            named_cause("wrong-stride", "every input is contiguous"),
             all(each.layout.contiguous for each in graph.stored.values()),
         )
 
@@ -265,7 +265,7 @@ def _unwritten(search: Search, filled: HostArray, holds: str) -> list[Cause]:
     )
     if filled.all() and filled.size > 1 and "unrelated" not in holds:
         fix = "see that the kernel ran, and that this is the buffer it wrote"
-        return [_named("tail-unwritten", f"the whole output holds {holds}")._replace(fix=fix)]
+        return [named_cause("tail-unwritten", f"the whole output holds {holds}")._replace(fix=fix)]
     for marks, rest in ((filled, left), (filled.reshape(-1), left.reshape(-1).copy())):
         tails = []
         for axis, size in enumerate(marks.shape):
@@ -277,7 +277,7 @@ def _unwritten(search: Search, filled: HostArray, holds: str) -> list[Cause]:
                 tails.append(f"the last {length:,} of {size:,} {noun}")
         if tails and not rest.any():
             return [
-                _named("tail-unwritten", f"{format_list(tails)} hold {holds}")._replace(
+                named_cause("tail-unwritten", f"{format_list(tails)} hold {holds}")._replace(
                     source=source
                 )
             ]
@@ -291,9 +291,9 @@ def _causes(graph: Graph, chosen: list[Guess]) -> list[Cause]:
 def _cause(graph: Graph, edit: Edit) -> Cause:
     caller = graph.nodes[edit.at].caller
     evidence = "in the gradient, " * caller.in_gradient + f"as if {edit.evidence}"
-    return _named(edit.id, evidence)._replace(figures=edit.figures, source=caller.source)
+    return named_cause(edit.id, evidence)._replace(figures=edit.figures, source=caller.source)
 
 
-def _named(name: str, evidence: str) -> Cause:
+def named_cause(name: str, evidence: str) -> Cause:
     stage, fix = _FIXES[name]
     return Cause(name, evidence, fix, stage=stage)

@@ -10,7 +10,7 @@ from tensorop_cli.check import judging as elements
 from tensorop_cli.check.results import UNKNOWN, Cause, Verdict
 from tensorop_cli.check.rows import squeezed
 from tensorop_cli.check.tolerance import Tolerance
-from tensorop_cli.core.dtypes import DType, coarser
+from tensorop_cli.core.dtypes import HALVES, DType, coarser
 from tensorop_cli.core.text import format_shape
 from tensorop_cli.reference import causes
 from tensorop_cli.reference.calls import Part, ReferenceCall, narrowed, work_of
@@ -223,11 +223,7 @@ def _is_close(got: Got, judgement: Judgement) -> bool:
 def _as_plain_half(check: ReferenceCheck, name: str, strict: Judgement) -> Judgement | None:
     """Rounding each step to half precision passes, if it costs only a few roundings of a row."""
     got, precision = check.gots[name], check.precision
-    if (
-        precision.half is None
-        or strict.allowance.dtype is None
-        or strict.allowance.dtype.itemsize == 1
-    ):
+    if precision.half is None or strict.allowance.dtype not in HALVES:
         return None
     if assess(
         got.values, strict.want, strict.allowance._replace(spread=cap_of(strict, precision.half))

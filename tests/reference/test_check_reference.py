@@ -221,3 +221,9 @@ def test_any_of_equal_values_may_be_chosen_but_none_twice():
     assert check(top_two, x, got=got)
     assert not check(top_two, x, got=np.vstack([got[:50, [0, 0]], got[50:]]))
     assert not check(top_two, x, got=got[:, ::-1])
+
+
+def test_a_float32_output_may_not_have_been_rounded_to_half_on_the_way():
+    a, b = A.astype("f2"), B.astype("f2")
+    report = check(lambda a, b: a.astype("f4") @ b.astype("f4"), a, b, got=(a @ b).astype("f4"))
+    assert ids(report) == ["rounded-early"]

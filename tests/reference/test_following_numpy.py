@@ -1,5 +1,6 @@
 """Whatever a reference does, its recording gives what the function itself gives in float64."""
 
+import copy
 import math
 
 import numpy as np
@@ -35,6 +36,7 @@ TABLE = np.linspace(-6, 6, 16, dtype="f4")
 TABLES = [TABLE]
 
 IN_NUMPY = {
+    "copies": lambda x, y: copy.deepcopy(x * 3 + y) - copy.copy(x) * 3,
     "lookups": lambda x, y: TABLE[x.argsort(1)] * y + TABLES[0][y.argsort(0)],
     "assignments": assigns,
     "loop": scans,

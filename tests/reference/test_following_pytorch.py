@@ -67,6 +67,8 @@ def image(x):
 
 
 IN_PYTORCH = {
+    "compiled": torch.compile(lambda x, y: F.gelu(x) * y, backend="eager"),
+    "transforms": torch.func.grad(lambda x, y: torch.vmap(torch.dot)(x.tanh(), y).square().sum()),
     "views": writes_through_views,
     "loop": fills_rows_in_a_loop,
     "out": writes_to_out,

@@ -78,8 +78,7 @@ class _Traced(NDArrayOperatorsMixin):
         self._steps.tape.begin("array")
         raise self._steps.tape.refusal(
             "it hands an array to code outside NumPy, or stores it in one made elsewhere",
-            "Use NumPy's operations, and make arrays with np.zeros and the like. For a PyTorch "
-            "reference, give PyTorch tensors.",
+            "Use NumPy's operations, cast with astype, and make arrays with np.zeros and the like.",
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -113,6 +112,11 @@ class _Traced(NDArrayOperatorsMixin):
 
     def flatten(self) -> Any:
         return np.copy(np.ravel(self))
+
+    def __deepcopy__(self, _: Any = None) -> Any:
+        return np.copy(self)
+
+    __copy__ = __deepcopy__
 
     def fill(self, value: Any) -> None:
         self[...] = value

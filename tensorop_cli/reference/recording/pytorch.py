@@ -1,5 +1,6 @@
 """Recording a function of PyTorch tensors, from the operations that reach the dispatcher."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -51,12 +52,14 @@ def record_torch(
 
 @contextmanager
 def _plain_pytorch() -> Iterator[None]:
-    """No fused attention or recurrent layers, one thread, and the random state put back."""
+    """Nothing compiled or fused by a backend, one thread, and the random state put back."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
         for backend in backends:
             stack.callback(setattr, backend, "enabled", backend.enabled)
