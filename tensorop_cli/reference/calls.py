@@ -1,7 +1,8 @@
 """A reference with its arguments: recording the call, and cutting it down to a part."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from math import gcd, prod
 from traceback import walk_tb
 from typing import Any, Literal, NamedTuple
@@ -100,59 +101,48 @@ def narrowed(whole: Part, worst: Sequence[int], most_work: float) -> Part:
 
 def _cuts(part: Part, axis: int, worst: int, share: float) -> Iterator[Part]:
     size, (name,) = part.want.shape[axis], part.program.outputs
-    arrays = [each for each in part.call.arrays().values() if each.ndim > axis]
+    sizes = {id(each): each.shape[axis] for each in part.call.arrays().values() if each.ndim > axis}
+    equal = tuple(key for key in sizes if sizes[key] == size)
     # Fewer heads of keys may each serve several heads of queries.
-    dividing = [each for each in arrays if each.shape[axis] > 1 and size % each.shape[axis] == 0]
-    equal = [each for each in dividing if each.shape[axis] == size]
-    for chosen in {
-        tuple(map(id, each)): each for each in (equal, dividing, equal[:1]) if each
-    }.values():
-        count = gcd(*(each.shape[axis] for each in chosen))
-        kept = np.union1d(
-            np.linspace(0, count - 1, int(count * share)).astype(int), [0, worst * count // size]
-        )
-        if kept.size == count:
+    dividing = tuple(key for key in sizes if sizes[key] > 1 and size % sizes[key] == 0)
+    for chosen in filter(None, dict.fromkeys((equal, dividing, equal[:1]))):
+        count = gcd(*(sizes[key] for key in chosen))
+        spaced = np.linspace(0, count - 1, int(count * share)).astype(int)
+        if (kept := np.union1d(spaced, [0, worst * count // size])).size == count:
             continue
-
-        def cut(array: Any, kept: HostArray = kept, count: int = count) -> Any:
-            at = np.arange(array.shape[axis]).reshape(count, -1)[kept].ravel()
-            return array[(slice(None),) * axis + (at.tolist(),)]
-
-        args, keywords = mapped(
-            lambda each, chosen=chosen: cut(each) if any(each is one for one in chosen) else each,  # type: ignore[misc]
-            (list(part.call.args), dict(part.call.keywords)),
-        )
+        cut = partial(_cut, axis, count, kept)
+        given = list(part.call.args), dict(part.call.keywords)
+        args, keywords = mapped(partial(_changed_if, chosen, cut), given)
         call = part.call._replace(args=args, keywords=keywords)
         try:
             program = call.record()
             program = program._replace(outputs={name: program.outputs[name]})
-            want = program.run()[name]
+            want, own = program.run()[name], cut(part.want)
         except InputError:
             continue
-        if want.shape == (own := cut(part.want)).shape and np.allclose(
-            want, own, 1e-7, 1e-300, equal_nan=True
-        ):
+        if want.shape == own.shape and np.allclose(want, own, 1e-7, 1e-300, equal_nan=True):
             yield Part(call, program, cut(part.got), want)
 
 
-def work_of(program: Program, steps: Sequence[int] | set[int] | None = None) -> float:
+def _cut(axis: int, count: int, kept: HostArray, array: Any) -> Any:
+    """Keeps some of so many equal blocks."""
+    at = np.arange(array.shape[axis]).reshape(count, -1)[kept].ravel()
+    return array[(slice(None),) * axis + (at.tolist(),)]
+
+
+def _changed_if(chosen: tuple[int, ...], change: Callable[[Any], Any], given: Any) -> Any:
+    return change(given) if id(given) in chosen else given
+
+
+def work_of(program: Program, steps: Iterable[int] | None = None) -> float:
     """In elements, of these steps or all. Python's part in any step counts as 8,192."""
     total, nodes = 0.0, program.nodes
-    for node in (
-        nodes[i] for i in (program.ancestors(program.outputs.values()) if steps is None else steps)
-    ):
+    for index in program.ancestors(program.outputs.values()) if steps is None else steps:
+        node, operands = nodes[index], [nodes[arg] for arg in nodes[index].args]
         total += 1 << 13
-        if (
-            node.args
-            and node.kind != "cast"
-            and (node.kind != "move" or node.axes or node.args[1:])
-        ):
-            total += max(prod(each.shape) for each in (node, *(nodes[i] for i in node.args)))
+        if operands and (node.axes or operands[1:] or node.kind not in ("move", "cast")):
+            total += max(prod(each.shape) for each in (node, *operands))
         if node.kind == "product":
-            terms = (
-                nodes[node.args[0]].shape[node.axes[0]]
-                if node.axes
-                else prod(nodes[node.args[-1]].shape[1:]) or 64
-            )
-            total += prod(node.shape) * terms / 32
+            terms = operands[0].shape[node.axes[0]] if node.axes else prod(operands[-1].shape[1:])
+            total += prod(node.shape) * max(terms, 32) / 32
     return total

@@ -1,6 +1,7 @@
 """Why an output is wrong, and what a right one could not have shown."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tensorop_cli.reference.edits import (
 )
 from tensorop_cli.reference.edits.graph import Edit, Graph
 from tensorop_cli.reference.figures import NO_CHANNELS
+from tensorop_cli.reference.fitting import fitted
 from tensorop_cli.reference.judging import assess
 from tensorop_cli.reference.search import Guess, Search
 from tensorop_cli.tensors.tensor import HostArray
@@ -147,9 +149,9 @@ def explained_causes(search: Search, roundings: bool = True) -> list[Cause]:
     graph, start = search.graph, search.budget
     rounds: list[Callable[[], Iterable[Guess]]] = [
         lambda: search.tried_in_turn(_LIKELY),
-        lambda: search.fitted(constants.constants(graph)),
+        lambda: fitted(search, constants.constants(graph)),
         lambda: search.tried_in_turn(_OTHERS),
-        lambda: search.fitted(constants.factors(graph)),
+        lambda: fitted(search, (each._replace(is_new=True) for each in constants.factors(graph))),
         lambda: search.tried_in_turn(_ROUNDINGS * roundings),
     ]
     guesses: list[Guess] = []
@@ -198,12 +200,8 @@ def usual_faults(search: Search) -> Iterator[tuple[Cause, bool]]:
     """Each with whether it would have passed on this input."""
     graph, (want, allowance, *_) = search.graph, search.judgement
     families = (arithmetic.other_activations, arithmetic.skipped_steps, precision.half_sums)
-    for edit in (edit for family in families if search.budget > 0 for edit in family(graph)):
-        if (
-            edit.is_usual
-            and search.budget > 0
-            and (output := search.output(edit.nodes)) is not None
-        ):
+    for edit in chain.from_iterable(search.affordable(family(graph)) for family in families):
+        if edit.is_usual and (output := search.output(edit.nodes)) is not None:
             passes = (
                 assess(output, want, allowance).match
                 if allowance.dtype
@@ -249,8 +247,8 @@ def _marked(search: Search) -> HostArray:
 def _overflow(search: Search) -> list[Cause]:
     """The edit whose NaNs lie where the kernel's do."""
     wrong, best, found = ~np.isfinite(search.got.values), 0.7, []
-    for edit in precision.overflows(search.graph) if search.budget > 0 else ():
-        if search.budget > 0 and (output := search.output(edit.nodes)) is not None:
+    for edit in search.affordable(precision.overflows(search.graph)):
+        if (output := search.output(edit.nodes)) is not None:
             own = ~np.isfinite(output)
             if (share := (own & wrong).sum() / (own | wrong).sum()) > best:
                 best, found = share, [_cause(search.graph, edit)]

@@ -45,6 +45,7 @@ class Allowance(NamedTuple):
     """Some positions, whose right values all differ, since equal values round alike."""
     errors: HostArray
     """Of each run, at those positions."""
+    has_jumps: bool = False
 
     def floor(self, want: HostArray) -> HostArray:
         """The spread that the last rounding, and the slack of the arithmetic, give at least."""
@@ -98,7 +99,8 @@ def judge(program: Program, gots: Mapping[str, Got], precision: Narrowing) -> di
     while True:
         for name, each in list(waiting.items()):
             if judgement := each.settled(runs, noise.has_order):
-                found[name] = judgement
+                allowance = judgement.allowance._replace(has_jumps=noise.has_jumps)
+                found[name] = judgement._replace(allowance=allowance)
                 del waiting[name]
         if not waiting:
             return {name: found[name] for name in gots}
@@ -126,30 +128,40 @@ def assess(got: HostArray, want: HostArray, allowance: Allowance) -> Judgement:
     return Judgement(want, allowance, bad, *_together(parts(got), parts(want), allowance, 7.0, 2.0))
 
 
-def is_blind(judgement: Judgement) -> bool:
-    """Whether zeros would pass in this much noise, though the right values are not zeros."""
-    want, allowance = parts(judgement.want), judgement.allowance
-    if allowance.dtype is None or not allowance.sample.size or not allowance.runs:
+def is_lost_in_noise(got: HostArray, judgement: Judgement) -> bool:
+    """Whether values pass that are hardly nearer to the right ones than zeros are."""
+    got, want, allowance = parts(got), parts(judgement.want), judgement.allowance
+    at = allowance.sample
+    if allowance.dtype is None or not at.size or not allowance.runs:
         return False
-    sizes = np.abs(want[allowance.sample])
-    ratios = sizes / np.hypot(allowance.spread[allowance.sample], allowance.floor(sizes))
-    return bool(
-        1e-3 < ratios.max() < _MOST_SPREADS
-        and np.mean(ratios**2) < 9
-        and sizes.max() > 20 * _least(allowance.dtype)
-    )
+    ratios = np.abs(want[at]) / np.hypot(allowance.spread[at], allowance.floor(want[at]))
+    # Right values far below the noise, or below the dtype's range, are zeros.
+    are_zeros = ratios.max() < 1e-3 or np.abs(want[at]).max() < 20 * _least(allowance.dtype)
+    if ratios.max() < _MOST_SPREADS and _rms(ratios) < 3:
+        is_far = _rms(got[at] - want[at]) > _rms(want[at]) / 4
+        # A few values may be small by chance.
+        return bool(is_far and not are_zeros and (got.size >= 8 or not got.any()))
+    # A near tie may change a whole row, and a small row may be all noise.
+    usual, shape = _rms(want[at]), judgement.want.shape
+    if allowance.has_jumps or prod(shape[-1:]) < 16 or allowance.spread.max() < usual / 50:
+        return False
+    errors, sizes = (np.sqrt(np.mean(_rows(each, shape) ** 2, 1)) for each in (got - want, want))
+    return bool(((errors > 0.9 * sizes) & (sizes > usual / 4)).any())
 
 
-def capped(loose: Allowance, strict: Judgement) -> Allowance:
-    """The loose spread, but nowhere past a rounding of the values in the element's row."""
-    assert loose.precision.half is not None
-    most = cap_of(strict, loose.precision.half)
-    shrink = np.minimum(1, most[loose.sample] / np.maximum(loose.spread[loose.sample], 1e-300))
+def in_plain_half(program: Program, strict: Judgement) -> Allowance:
+    """For code that rounds each step to half precision, but nowhere past `cap_of`."""
+    precision = strict.allowance.precision
+    assert precision.half is not None
+    loose = simulated(program, precision._replace(every_step=True), strict.allowance)
+    most, at = cap_of(strict, precision.half), loose.sample
+    shrink = np.minimum(1, most[at] / np.maximum(loose.spread[at], 1e-300))
     spread = np.maximum(np.minimum(loose.spread, most), strict.allowance.spread)
-    return loose._replace(spread=spread, errors=loose.errors * shrink)
+    return strict.allowance._replace(spread=spread, runs=loose.runs, errors=loose.errors * shrink)
 
 
 def cap_of(strict: Judgement, half: DType) -> HostArray:
+    """The strict spread, and one rounding of the values in the element's row."""
     rows = _rows(np.abs(np.nan_to_num(parts(strict.want), posinf=0, neginf=0)), strict.want.shape)
     usual = np.sqrt(np.mean(rows**2, 1, keepdims=True))
     return strict.allowance.spread + half.bits.roundoff * (usual + 0.3 * rows).reshape(-1)

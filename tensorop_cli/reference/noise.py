@@ -83,10 +83,10 @@ class Noise:
         sources = [self._program.origin(arg) for arg in node.args]
         if not self._after_product.isdisjoint(node.args):
             self._after_product.add(index)
-        for at, source in enumerate(sources if node.name == "mul" else ()):
+        for at, source in enumerate(sources if node.name == "mul" and sources[1:] else ()):
             if self._program.nodes[source].kind == "product":
                 self._weighed_product = index, operands[at], operands[1 - at]
-        if node.name == "sub" and operands[1].size < operands[0].size:
+        if node.name == "sub" and operands[-1].size < operands[0].size:
             self._maxima[index] = np.nan_to_num(np.abs(operands[1]), posinf=0)
         if node.name in ("exp", "exp2") and sources[0] in self._maxima:
             self._maxima[index] = self._maxima.pop(sources[0])

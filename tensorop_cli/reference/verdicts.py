@@ -1,6 +1,6 @@
 """A kernel's outputs against a reference: from the recording to the verdicts and their causes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -21,16 +21,15 @@ from tensorop_cli.reference.judging import (
     Judgement,
     assess,
     cap_of,
-    capped,
-    is_blind,
+    in_plain_half,
+    is_lost_in_noise,
     judge,
-    simulated,
 )
 from tensorop_cli.reference.narrowing import Narrowing
 from tensorop_cli.reference.program import Program
 from tensorop_cli.reference.rounding import parts
 from tensorop_cli.reference.search import Search
-from tensorop_cli.tensors.tensor import Tensor
+from tensorop_cli.tensors.tensor import HostArray, Tensor
 
 NOISY_REFERENCE = "noisy-reference"
 # Work is counted in elements. These take a few seconds, and a few milliseconds.
@@ -82,13 +81,10 @@ def rulings(check: ReferenceCheck) -> dict[str, Ruling]:
     gots = {name: got for name, got in check.gots.items() if name not in found}
     for name, judgement in judge(check.program, gots, check.precision).items():
         found[name] = _ruling(check, name, judgement)
-    if all(
-        each.match and each.judgement and not each.judgement.want.size for each in found.values()
-    ):
+    if not any(got.values.size for got in check.gots.values()) and gots.keys() == found.keys():
         cause = Cause(UNKNOWN, "there is no value to judge", "give inputs that have elements")
-        found = {
-            name: each._replace(problem="has no elements", cause=cause)
-            for name, each in found.items()
+        return {
+            name: Ruling(each.judgement, "has no elements", cause) for name, each in found.items()
         }
     return {name: found[name] for name in check.gots}
 
@@ -99,7 +95,7 @@ def verdicts(
 ) -> tuple[dict[str, Verdict], list[Cause]]:
     """With figures and causes; and, on a match, the faults that this input could not have shown."""
     wrong = [name for name, each in found.items() if not each.match]
-    unseen = [] if wrong else _blind_spots(check, found)
+    unseen = [] if wrong or check.tolerance.given else _blind_spots(check, found)
     result = {}
     for name, (judgement, problem, cause, rounding, warnings) in found.items():
         own = [cause] if cause else []
@@ -109,7 +105,9 @@ def verdicts(
             own = [Cause(UNKNOWN, f"only the first {_MOST_DIAGNOSED} wrong outputs are diagnosed")]
         if judgement and judgement.scatter and not judgement.bad.size and judgement.bias is None:
             problem = f"has errors {judgement.scatter:.2g} times as large as rounding leaves"
-        figures = judgement and figures_of(check.gots[name], judgement, check.tolerance)
+        figures = judgement and figures_of(
+            check.gots[name], judgement, _stated(check, name, judgement)
+        )
         bias = judgement.bias if judgement and not judgement.bad.size else None
         ids = list(dict.fromkeys(each.id for each in unseen))
         result[name] = Verdict(
@@ -136,102 +134,76 @@ def diagnosed(check: ReferenceCheck, name: str, judgement: Judgement) -> list[Ca
 
 def _misshapen(check: ReferenceCheck, name: str) -> Ruling | None:
     got, right = check.gots[name], check.program.nodes[check.program.outputs[name]]
+    shape, fix = got.values.shape, "return what the reference does"
     if (got.dtype.kind == "complex") != (right.dtype.kind == "complex"):
-        cause = Cause(
-            "wrong-dtype",
-            f"the reference gives {right.dtype}",
-            "return what the reference does",
-            stage="dump",
-        )
+        cause = Cause("wrong-dtype", f"the reference gives {right.dtype}", fix, stage="dump")
         return Ruling(None, f"is {got.dtype}", cause)
-    if (shape := got.values.shape) == right.shape:
+    if shape == right.shape:
         return None
-    evidence, is_permuted = (
-        f"the reference gives {format_shape(right.shape)}",
-        sorted(shape) == sorted(right.shape),
-    )
-    evidence += ", which differs only in axes of size 1" * (
-        squeezed(shape) == squeezed(right.shape)
-    )
-    evidence += ", which has the same sizes in another order" * is_permuted
-    cause = Cause("wrong-shape", evidence, "give the output the reference's shape", stage="dump")
+    evidence = f"the reference gives {format_shape(right.shape)}"
+    if squeezed(shape) == squeezed(right.shape):
+        evidence += ", which differs only in axes of size 1"
+    elif sorted(shape) == sorted(right.shape):
+        evidence += ", which has the same sizes in another order"
+    cause = Cause("wrong-shape", evidence, fix, stage="dump")
     return Ruling(None, f"has shape {format_shape(shape)}, not {format_shape(right.shape)}", cause)
 
 
 def _ruling(check: ReferenceCheck, name: str, strict: Judgement) -> Ruling:
-    got, want, ruling = check.gots[name], parts(strict.want), Ruling(strict)
-    if check.tolerance.given:
-        dtype = coarser(got.dtype, check.program.nodes[check.program.outputs[name]].dtype)
-        excess = (
-            want.size
-            and elements.judge(
-                parts(got.values), want, np.zeros(()), dtype, elements.Rule(check.tolerance)
-            ).excess
-        )
-        return Ruling(
-            Judgement(strict.want, strict.allowance, np.flatnonzero(np.asarray(excess) > 1))
-        )
-    if want.size and want.dtype.kind == "f" and np.isnan(want[0]) and np.isnan(want).all():
+    got, want = check.gots[name], parts(strict.want)
+    if want.size and np.isnan(want[0]) and np.isnan(want).all():
         fix = "see that its inputs are finite, and that it writes all of its output"
-        return Ruling(
-            strict,
-            "cannot be judged",
-            Cause(NOISY_REFERENCE, "the reference gives nothing but NaN", fix),
-        )
-    if (
-        undefined := np.isnan(want[strict.bad]) & (parts(got.values)[strict.bad] == 0)
-    ).any() and not _has_nan_input(check):
-        warning = f"{name} is 0 where the reference gives NaN, which passes"
+        return _unjudged(strict, "the reference gives nothing but NaN", fix)
+    if check.tolerance.given and want.size:
+        dtype = coarser(got.dtype) and strict.allowance.dtype
+        rule = elements.Rule(_stated(check, name, strict))
+        excess = elements.judge(parts(got.values), want, np.zeros(()), dtype, rule).excess
+        return Ruling(Judgement(strict.want, strict.allowance, np.flatnonzero(excess > 1)))
+    ruling = Ruling(strict)
+    if (undefined := _zeros_for_nan(check, got, strict)).any():
+        warning = f"{name} is 0 in rows where the reference gives NaN, which passes"
         ruling = Ruling(strict._replace(bad=strict.bad[~undefined]), warnings=(warning,))
     if not ruling.match and (plain := _as_plain_half(check, name, strict)):
-        half = check.precision.half
-        ruling = Ruling(
-            plain,
-            rounding=f"its errors are those of code that rounds each step to {half}",
-        )
-    if (
-        ruling.match
-        and ruling.judgement
-        and is_blind(ruling.judgement)
-        and not _is_close(got, strict)
-    ):
+        rounding = f"its errors are those of code that rounds each step to {check.precision.half}"
+        ruling = Ruling(plain, rounding=rounding)
+    if ruling.judgement and ruling.match and is_lost_in_noise(got.values, ruling.judgement):
         evidence = "the reference's own roundings are as large as its result, so zeros would pass"
         fix = "let the reference compute in float32, or give inputs on which less cancels"
-        return ruling._replace(
-            problem="cannot be judged", cause=Cause(NOISY_REFERENCE, evidence, fix)
-        )
+        return _unjudged(ruling.judgement, evidence, fix)
     return ruling
 
 
-def _has_nan_input(check: ReferenceCheck) -> bool:
-    return any(
-        node.kind == "input" and node.is_float and np.isnan(node.run()).any()
-        for node in check.program.nodes
-    )
+def _unjudged(judgement: Judgement, evidence: str, fix: str) -> Ruling:
+    return Ruling(judgement, "cannot be judged", Cause(NOISY_REFERENCE, evidence, fix))
 
 
-def _is_close(got: Got, judgement: Judgement) -> bool:
-    """Far nearer to the right values than zeros are. A few values may be small by chance."""
-    own, want = (
-        each[judgement.allowance.sample] for each in (parts(got.values), parts(judgement.want))
-    )
-    return bool(
-        np.linalg.norm(own - want) < np.linalg.norm(want) / 4 or (got.values.size < 8 and own.any())
-    )
+def _stated(check: ReferenceCheck, name: str, judgement: Judgement) -> Tolerance:
+    """The user's tolerance, whose default atol suits the size of the right values."""
+    if not check.tolerance.given or judgement.allowance.dtype is None:
+        return check.tolerance
+    largest = np.nan_to_num(np.abs(judgement.want), posinf=0).max(initial=0)
+    return check.tolerance.for_values(judgement.allowance.dtype, float(largest))
+
+
+def _zeros_for_nan(check: ReferenceCheck, got: Got, judgement: Judgement) -> HostArray:
+    """Which wrong elements are zeros in a row of NaN, as plain code gives one all masked."""
+    want, bad = judgement.want, judgement.bad
+    if not bad.size or want.dtype.kind != "f" or want.ndim < 2:
+        return np.zeros(bad.size, bool)
+    inputs = (node for node in check.program.nodes if node.kind == "input" and node.is_float)
+    is_undefined = np.isnan(want).all(-1).reshape(-1)[bad // want.shape[-1]]
+    found = is_undefined & (got.values.reshape(-1)[bad] == 0)
+    return found & (found.any() and not any(np.isnan(node.run()).any() for node in inputs))
 
 
 def _as_plain_half(check: ReferenceCheck, name: str, strict: Judgement) -> Judgement | None:
     """Rounding each step to half precision passes, if it costs only a few roundings of a row."""
-    got, precision = check.gots[name], check.precision
-    if precision.half is None or strict.allowance.dtype not in HALVES:
+    got, half = check.gots[name].values, check.precision.half
+    if half is None or strict.allowance.dtype not in HALVES:
         return None
-    if assess(
-        got.values, strict.want, strict.allowance._replace(spread=cap_of(strict, precision.half))
-    ).bad.size:
+    if assess(got, strict.want, strict.allowance._replace(spread=cap_of(strict, half))).bad.size:
         return None
-    loose = simulated(check.only(name), precision._replace(every_step=True), strict.allowance)
-    found = assess(got.values, strict.want, capped(loose, strict))
-    if not found.match:
+    if not (found := assess(got, strict.want, in_plain_half(check.only(name), strict))).match:
         return None
     # Small faults fit that noise too, but each has a better explanation.
     search = _search_in_part(check, name, strict) or _search(check, name, strict)
@@ -240,17 +212,19 @@ def _as_plain_half(check: ReferenceCheck, name: str, strict: Judgement) -> Judge
 
 
 def _lenient(search: Search) -> Search:
-    """A faulty kernel may round each step to half precision too."""
+    """A faulty kernel may round each step to half precision too.
+
+    With few values, some edit would come within so much noise by chance.
+    """
     strict = search.judgement
-    precision = strict.allowance.precision
-    # With few values, some edit would come within so much noise by chance.
-    if search.allowance is not strict.allowance:
-        return search
-    if precision.half and strict.allowance.dtype and search.budget > 0 and strict.want.size >= 16:
-        loose = simulated(
-            search.graph.program, precision._replace(every_step=True), strict.allowance
-        )
-        search.allowance = capped(loose, strict)
+    has_halves = strict.allowance.precision.half and strict.allowance.dtype
+    if (
+        has_halves
+        and search.allowance is strict.allowance
+        and search.budget > 0
+        and strict.want.size >= 16
+    ):
+        search.allowance = in_plain_half(search.graph.program, strict)
     return search
 
 
@@ -258,11 +232,8 @@ def _search(
     check: ReferenceCheck, name: str, judgement: Judgement, budget: float = _BUDGET
 ) -> Search:
     graph = Graph(check.only(name), check.precision.half, check.stored)
-    fits = (
-        sum(prod(graph.nodes[index].shape) for index in graph.live if graph.origin(index) == index)
-        <= _MOST_ELEMENTS_KEPT
-    )
-    return Search(graph, check.gots[name], judgement, budget * fits)
+    kept = sum(prod(graph.nodes[i].shape) for i in graph.live if graph.origin(i) == i)
+    return Search(graph, check.gots[name], judgement, budget * (kept <= _MOST_ELEMENTS_KEPT))
 
 
 def _search_in_part(check: ReferenceCheck, name: str, judgement: Judgement) -> Search | None:
@@ -281,25 +252,21 @@ def _search_in_part(check: ReferenceCheck, name: str, judgement: Judgement) -> S
         return None
     own = Got(part.got, got.dtype)
     found = judge(part.program, {name: own}, check.precision)[name]
-    return (
-        None
-        if found.match
-        else Search(Graph(part.program, check.precision.half, {}), own, found, _BUDGET)
-    )
+    graph = Graph(part.program, check.precision.half, {})
+    return None if found.match else Search(graph, own, found, _BUDGET)
 
 
 def _blind_spots(check: ReferenceCheck, found: Mapping[str, Ruling]) -> list[Cause]:
     """What any one output would have shown, the check as a whole would have."""
-    spots: dict[tuple[str, object], Cause] = {}
-    seen = set()
+    hidden: dict[Hashable, Cause] = {}
+    shown: set[Hashable] = set()
     for name, ruling in list(found.items())[:_MOST_DIAGNOSED]:
         assert ruling.judgement is not None
-        for cause, is_hidden in causes.usual_faults(
-            _search(check, name, ruling.judgement, _BUDGET / 20)
-        ):
-            key = cause.id, (cause.source, cause.evidence)
-            spots.setdefault(key, cause)
-            seen |= set() if is_hidden else {key}
-    return (
-        [] if check.tolerance.given else [cause for key, cause in spots.items() if key not in seen]
-    )
+        search = _search(check, name, ruling.judgement, _BUDGET / 20)
+        for cause, would_pass in causes.usual_faults(search):
+            key = cause.id, cause.source, cause.evidence
+            if would_pass:
+                hidden[key] = cause
+            else:
+                shown.add(key)
+    return [cause for key, cause in hidden.items() if key not in shown]

@@ -227,3 +227,28 @@ def test_a_float32_output_may_not_have_been_rounded_to_half_on_the_way():
     a, b = A.astype("f2"), B.astype("f2")
     report = check(lambda a, b: a.astype("f4") @ b.astype("f4"), a, b, got=(a @ b).astype("f4"))
     assert ids(report) == ["rounded-early"]
+
+
+def test_one_row_that_is_all_noise_passes_no_zeros():
+    def normalised(x):
+        centred = x - x.mean(1, keepdims=True)
+        return centred / np.sqrt((centred * centred).mean(1, keepdims=True))
+
+    x = np.vstack([A, A[:1] + 1e6]).astype("f4")
+    got = normalised(x.astype("f8")).astype("f4")
+    assert check(normalised, x, got=got)
+    got[-1] = 0
+    assert not check(normalised, x, got=got)
+
+
+def test_zeros_stand_for_nan_only_in_a_row_that_is_all_undefined():
+    x = np.abs(A)
+    x[0], x[1, 5] = -1, 1
+    with np.errstate(invalid="ignore"):
+        assert "which passes" in str(check(np.sqrt, x, got=np.sqrt(x.clip(0))))
+        x[1, 5] = -1
+        assert not check(np.sqrt, x, got=np.sqrt(x.clip(0)))
+
+
+def test_rtol_alone_does_not_pass_zeros_for_small_values():
+    assert not check(np.tanh, A * 1e-6, got=np.zeros_like(A), rtol=0.01)

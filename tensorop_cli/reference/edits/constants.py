@@ -20,6 +20,8 @@ class Knob(NamedTuple):
     set_to: Callable[[float], Nodes]
     others: tuple[float, ...] = ()
     """Values to start from, where the output is far from linear in it."""
+    is_new: bool = False
+    """The reference has no such number."""
 
 
 def constants(graph: Graph) -> Iterator[Knob]:

@@ -18,7 +18,7 @@ MASKED = -1e4
 """An added mask hides with a value no greater."""
 
 Nodes = dict[int, Node]
-_USERS_OF_POSITIONS = {"sin", "cos", "polar", "eq", "ne", *COMPARISONS}
+_TURNS = {"sin", "cos", "polar"}
 
 
 class Edit(NamedTuple):
@@ -88,7 +88,8 @@ class Graph:
     def fixed(self, index: int, value: Any) -> Nodes:
         """The node gives this value, which a kernel has rounded as it would the node's own."""
         node = self.nodes[index]
-        return {index: node.giving(value)._replace(kind=node.kind if not node.args else "other")}
+        given = node.giving(value)
+        return {index: given._replace(name="given", kind="other", axes=()) if node.args else given}
 
     def uses(self, index: int) -> list[int]:
         """In order, the steps that compute with it, or with a view or a cast of it."""
@@ -130,37 +131,34 @@ class Graph:
         """Booleans that do not come from comparing data, and arrays that hide by being added."""
         found = set()
         for index in self.live:
-            node, value = self.nodes[index], self.values[index]
+            value, operands = self.values[index], self.nodes[index].args
             if value.dtype == bool:
-                is_of_data = any(
-                    self.nodes[i].is_float and not are_whole(self.values[i]) for i in node.args
-                )
-                is_made_of_them = not node.args or all(
-                    self.values[i].dtype != bool or i in found for i in node.args
-                )
-                if is_made_of_them and not is_of_data:
-                    found.add(index)
-            elif (
-                node.is_float
-                and value.ndim
-                and _hides(value.flat[:64])
-                and _hides(value)
-                and value.any()
-            ):
-                found.add(index)
+                is_mask = all(i in found or self._holds_integers(i) for i in operands)
+            else:
+                is_mask = value.ndim > 0 and _hides(value.flat[:64]) and _hides(value)
+                is_mask = is_mask and bool(value.any())
+            found |= {index} if is_mask else set()
         return found
 
     @cached_property
     def positions(self) -> set[int]:
-        """Whole numbers that end as an index, an angle, or one side of a comparison."""
+        """Whole numbers that count from 0 up, or end as an index, an angle or a comparison."""
+        angles: set[int] = set()
         found: set[int] = set()
         for index in reversed(self.live):
-            is_whole = self.values[index].dtype != bool and are_whole(self.values[index])
-            is_used_so = (u in found or self._takes_positions(u, index) for u in self.users[index])
-            is_counter = (
-                self.nodes[index].name == "arange" and (np.diff(self.values[index]) == 1).all()
+            node = self.nodes[index]
+            if node.name in _TURNS or (
+                index in angles
+                and (
+                    node.kind in ("move", "cast", "product") or node.name in ("mul", "div", "outer")
+                )
+            ):
+                angles.update(node.args)
+            is_counter = node.name == "arange" and (np.diff(self.values[index]) == 1).all()
+            is_used_so = index in angles or any(
+                u in found or self._locates(index, u) for u in self.users[index]
             )
-            if is_whole and self.nodes[index].kind != "number" and (is_counter or any(is_used_so)):
+            if (is_counter or is_used_so) and node.kind != "number" and self._holds_integers(index):
                 found.add(index)
         return found - self.masks
 
@@ -176,36 +174,19 @@ class Graph:
             and not self.masks.intersection(node.args)
         }
 
-    def _takes_positions(self, user: int, index: int, depth: int = 0) -> bool:
+    def _holds_integers(self, index: int) -> bool:
+        return self.values[index].dtype != bool and are_whole(self.values[index])
+
+    def _locates(self, index: int, user: int) -> bool:
+        """Whether the user compares it, or takes it as an index."""
         node = self.nodes[user]
-        if node.name in _USERS_OF_POSITIONS:
-            return True
-        if not depth and node.kind in ("move", "sum") and index in node.args[1:]:
-            return (
-                node.name not in ("cat", "stack", "view", "where")
-                and not self.nodes[index].is_float
-            )
-        # An angle is a position times a frequency, perhaps repeated.
-        is_on_the_way = node.kind in ("move", "cast") or node.name in (
-            "mul",
-            "div",
-            "outer",
-            "bmm",
-            "mm",
-            "matmul",
-            "einsum",
+        is_index = (
+            node.kind in ("move", "sum")
+            and index in node.args[1:]
+            and not self.nodes[index].is_float
         )
-        return (
-            is_on_the_way
-            and depth < 8
-            and any(
-                self.nodes[each].name in ("sin", "cos", "polar")
-                or (
-                    self.nodes[each].name not in _USERS_OF_POSITIONS
-                    and self._takes_positions(each, user, depth + 1)
-                )
-                for each in self.users[user]
-            )
+        return node.name in ("eq", "ne", *COMPARISONS) or (
+            is_index and node.name not in ("cat", "stack", "view", "where")
         )
 
 
