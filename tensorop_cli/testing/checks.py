@@ -73,7 +73,7 @@ def compare(
     atol: float | None = None,
     ulps: float | None = None,
 ) -> CheckReport:
-    """Compares two arrays. The default tolerance is that of torch.testing.assert_close."""
+    """Compares two arrays, by default as assert_close does, with less atol for small values."""
     with errors_in_keywords():
         tolerance = tolerance_of({"rtol": rtol, "atol": atol, "ulps": ulps})
         tensors = as_tensor("got", got), as_tensor("want", want)

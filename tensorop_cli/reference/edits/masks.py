@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorop_cli.core.text import plural
 from tensorop_cli.reference.edits.arithmetic import ignores_a_label
 from tensorop_cli.reference.edits.graph import MASKED, Edit, Graph, Nodes, shifted
 from tensorop_cli.reference.program import COMPARISONS
@@ -19,6 +20,9 @@ def misplaced_masks(graph: Graph) -> Iterator[Edit]:
     for index, node in graph.named(*COMPARISONS):
         if index not in graph.masks:
             continue
+        for constant in (True, False):
+            changed = graph.result(index, partial(np.full_like, fill_value=constant))
+            yield Edit(_MISPLACED, "it ignored this test of the mask", index, changed)
         rows, columns = (1, 1, *node.shape)[-2:]
         limits = [int(graph.values[i]) for i in node.args if graph.nodes[i].kind == "number"]
         shifts = [1, -1, columns - rows, rows - columns, 2, -2]
@@ -27,15 +31,11 @@ def misplaced_masks(graph: Graph) -> Iterator[Edit]:
         ]
         for by in dict.fromkeys(filter(None, shifts)):
             changed = graph.operand(index, 0, partial(np.add, by))
-            evidence = (
-                f"the mask's edge lay {abs(by):,} further {_side(graph, index, changed[index].run)}"
-            )
+            count = plural(abs(by), f"{_more_or_fewer(graph, changed)} element")
+            evidence = f"the mask let each row see {count}"
             if abs(by) == abs(columns - rows) > 1:
-                evidence += ", aligned with the other corner"
+                evidence += ", being aligned with the other corner"
             yield Edit(_MISPLACED, evidence, index, changed, {"shift": abs(by)})
-        for constant in (True, False):
-            changed = graph.result(index, partial(np.full_like, fill_value=constant))
-            yield Edit(_MISPLACED, "it ignored this test of the mask", index, changed)
         if rows > 1 < columns:
             for corner in {0, columns - rows}:
                 changed = graph.result(index, partial(_mirrored, corner))
@@ -58,14 +58,16 @@ def misplaced_masks(graph: Graph) -> Iterator[Edit]:
                 )
 
 
-def _side(graph: Graph, index: int, run: Any) -> str:
-    """Which way a changed comparison moves its edge, and what each row then keeps."""
-    node, right = graph.nodes[index], graph.values[index]
-    gained = np.asarray(run(*(graph.values[arg] for arg in node.args))).sum() > right.sum()
-    if not right.ndim:
-        return "on"
-    starts_true = right[..., 0].sum() >= right[..., -1].sum()
-    return "to the right" if gained == starts_true else "to the left"
+def _more_or_fewer(graph: Graph, changed: Nodes) -> str:
+    """By what is hidden once the changed mask is applied, since true may keep or hide."""
+    later = graph.program.descendants(changed).intersection(graph.live)
+    applied = min((i for i in later if graph.nodes[i].is_float), default=graph.output)
+    known = {i: graph.values[i] for i in graph.live if i not in later}
+    (after,) = graph.program.edited(changed)._replace(outputs={"": applied}).run(known).values()
+    now, before = (np.sum((v == 0) | (v.real <= MASKED)) for v in (after, graph.values[applied]))
+    if applied in graph.masks:  # It is yet to be added, so its zeros keep.
+        now, before = (np.sum(each <= MASKED) for each in (after, graph.values[applied]))
+    return "more" if now < before else "fewer"
 
 
 def _mirrored(corner: int, mask: HostArray) -> HostArray:

@@ -84,32 +84,22 @@ def early_roundings(graph: Graph) -> Iterator[Edit]:
         and node.kind != "move"
     ]
     for dtype in dict.fromkeys((*graph.halves, BFLOAT16, FLOAT16)):
-        lossy = [
-            i
-            for i in inexact
-            if not holds(
-                dtype,
-                graph.values[i].astype(
-                    complex if graph.values[i].dtype.kind == "c" else float, copy=False
-                ),
-            )
-        ]
+        lossy = [index for index in inexact if not holds(dtype, graph.values[index] * 1.0)]
         to_dtype = partial(_rounded, dtype)
         for index in lossy:
-            overflows = (
-                np.abs(graph.values[index]).max(initial=0, where=graph.values[index].real > MASKED)
-                > dtype.bits.largest
-            )
-            what, at = graph.describe(index), graph.line_of(index)
-            what = (
-                "the positions"
-                if index in graph.positions and graph.nodes[index].kind != "input"
-                else what
-            )
-            cause = "half-overflow" if overflows else _EARLY
-            yield Edit(
-                cause, f"it held {what} in {dtype}", at, graph.result(index, to_dtype), rounds=True
-            )
+            value, node, at = graph.values[index], graph.nodes[index], graph.line_of(index)
+            overflows = np.abs(value).max(initial=0, where=value.real > MASKED) > dtype.bits.largest
+            cause, what = "half-overflow" if overflows else _EARLY, graph.describe(index)
+            what = "the positions" if index in graph.positions and node.kind != "input" else what
+            changed = graph.result(index, to_dtype)
+            yield Edit(cause, f"it held {what} in {dtype}", at, changed, rounds=True)
+            if node.kind == "elementwise" and not set(map(graph.origin, node.args)).isdisjoint(
+                lossy
+            ):
+                changed = graph.replaced(index, partial(_wholly_in, dtype))
+                yield Edit(
+                    cause, f"it took {graph.step_name(index)} in {dtype}", at, changed, rounds=True
+                )
         for index in lossy if dtype in graph.halves else ():
             earlier = sorted(set(graph.program.ancestors([index])).intersection(lossy))
             if earlier[1:]:
@@ -168,6 +158,10 @@ def scaled_operands(graph: Graph) -> Iterator[Edit]:
                         changed = graph.operand(index, at, partial(_scaled_in, dtype, scale, exact))
                         evidence = f"it scaled {graph.describe(arg)} in {dtype}, before the product"
                         yield Edit(_EARLY, evidence, user, changed, rounds=True)
+
+
+def _wholly_in(dtype: DType, own: Callable[..., Any], *given: HostArray) -> HostArray:
+    return _rounded(dtype, np.asarray(_on_each(partial(_rounded, dtype), own, *given)))
 
 
 def _on_each(change: Callable[[HostArray], Any], own: Callable[..., Any], *given: HostArray) -> Any:
