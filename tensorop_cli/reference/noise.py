@@ -207,13 +207,16 @@ class Noise:
             )
         exact = value if self._varying.isdisjoint(node.args) and self._has_room(value) else None
         is_kept = self._has_room(value)
+        # Plain code scatters terms straight into the result, so adds in the result's dtype.
+        is_scattered = precision.every_step and node.kind == "sum" and not node.axes
+        roundoff = dtype.bits.roundoff if is_scattered else precision.roundoff
         spreads: dict[tuple[int, ...], HostArray] = {}
 
         def run(*given: HostArray) -> HostArray:
             total = np.asarray(node.run(*given)) if exact is None else exact
             if total.shape not in spreads:
                 spreads[total.shape] = spread_of_sum(
-                    node, count, precision.roundoff, shared, list(given), total
+                    node, count, roundoff, shared, list(given), total
                 )
             own = spreads[total.shape] if is_kept else spreads.pop(total.shape)
             return scattered(total, own, self._rng, self._factor(shared))

@@ -252,3 +252,14 @@ def test_zeros_stand_for_nan_only_in_a_row_that_is_all_undefined():
 
 def test_rtol_alone_does_not_pass_zeros_for_small_values():
     assert not check(np.tanh, A * 1e-6, got=np.zeros_like(A), rtol=0.01)
+
+
+def test_a_few_terms_may_be_scattered_into_half_precision_but_not_thousands():
+    def totals(x, rows, dtype="f4"):
+        out = np.zeros((8, x.shape[1]), dtype)
+        np.add.at(out, rows, x.astype(dtype))
+        return out.astype(x.dtype)
+
+    for count, passes in ((32, True), (4000, False)):
+        x, rows = RNG.normal(size=(count, 64)).astype("f2"), RNG.integers(8, size=count)
+        assert check(totals, x, rows, got=totals(x, rows, "f2")).match is passes
