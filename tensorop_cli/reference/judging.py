@@ -90,7 +90,14 @@ class Judgement(NamedTuple):
 def judge(program: Program, gots: Mapping[str, Got], precision: Narrowing) -> dict[str, Judgement]:
     """It makes as few noisy runs as settle each output. `gots` have the outputs' shapes."""
     program = program._replace(outputs={name: program.outputs[name] for name in gots})
-    noise, found = Noise(program, precision), {}
+    with Noise(program, precision) as noise:
+        return _settled(noise, program, gots, precision)
+
+
+def _settled(
+    noise: Noise, program: Program, gots: Mapping[str, Got], precision: Narrowing
+) -> dict[str, Judgement]:
+    found = {}
     waiting = {
         name: _Runs(noise.want[name], got, program.nodes[program.outputs[name]].dtype, precision)
         for name, got in gots.items()
@@ -113,12 +120,12 @@ def judge(program: Program, gots: Mapping[str, Got], precision: Narrowing) -> di
 
 def simulated(program: Program, precision: Narrowing, like: Allowance) -> Allowance:
     """That of a program's one output of floats, under another precision."""
-    noise = Noise(program, precision)
-    ((name, want),) = noise.want.items()
     assert like.dtype is not None
-    runs = _Runs(want, Got(want, like.dtype), precision.working, precision)
-    for _ in range(_ENOUGH_RUNS):
-        runs.add(noise.run()[name])
+    with Noise(program, precision) as noise:
+        ((name, want),) = noise.want.items()
+        runs = _Runs(want, Got(want, like.dtype), precision.working, precision)
+        for _ in range(_ENOUGH_RUNS):
+            runs.add(noise.run()[name])
     return runs.allowance(_ENOUGH_RUNS)
 
 

@@ -5,7 +5,7 @@ docs/references.md gives the reason for each rule.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -53,6 +53,13 @@ class Noise:
         self._push, self._runs = _PUSH, 0
         self.has_jumps = self.has_order = False
         self.want = program.run(watch=self._plan)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The noisy steps refer back to this, so their arrays would wait for the collector."""
+        self._noisy.clear()
 
     def run(self) -> dict[str, HostArray]:
         """The outputs with fresh errors."""
