@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorop_cli.core.dtypes import FLOAT16, FLOAT64, DType, coarser
+from tensorop_cli.core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, coarser
 from tensorop_cli.reference.narrowing import Narrowing, steps_in_half
 from tensorop_cli.reference.params import TF32
 from tensorop_cli.reference.program import Node, Program, Unfollowable, Values
@@ -121,7 +121,9 @@ class Noise:
         if node.kind == "input" and dtype == coarser(node.dtype):
             return None
         is_sum = node.kind in ("sum", "product")
-        is_exact = self._varying.isdisjoint(node.args) and holds(dtype, value)
+        # Float64 holds any value here, exact or not, so it takes spare bits to show which.
+        spare = FLOAT32 if dtype == FLOAT64 else dtype
+        is_exact = self._varying.isdisjoint(node.args) and holds(spare, value)
         if is_exact and (not is_sum or all(map(are_whole, operands))):
             return None
         if is_sum:

@@ -263,3 +263,12 @@ def test_a_few_terms_may_be_scattered_into_half_precision_but_not_thousands():
     for count, passes in ((32, True), (4000, False)):
         x, rows = RNG.normal(size=(count, 64)).astype("f2"), RNG.integers(8, size=count)
         assert check(totals, x, rows, got=totals(x, rows, "f2")).match is passes
+
+
+def test_float64_kernels_round_too_but_no_more_than_that():
+    def share(x):
+        return (1 + np.tanh(x)) / 2
+
+    x = A.astype("f8") * np.pi
+    assert check(share, x, got=1 / (1 + np.exp(-2 * x)))
+    assert not check(share, x, got=share(x) * (1 + 1e-12))
