@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from tensorop_cli.check.results import Cause
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import plural
@@ -62,6 +64,8 @@ class Attempt(NamedTuple):
     """A fault that is not in the values."""
     wrong: Sequence[str] = ()
     seconds_a_call: float = 0.0
+    is_finite: bool = True
+    """Whether the wrong outputs are."""
     checks: Mapping[str, Checked] = {}
     """Of the wrong outputs, once they are diagnosed."""
 
@@ -74,7 +78,9 @@ class Attempt(NamedTuple):
         """Equal for attempts that failed in the same way."""
         if self.misconduct:
             return f"{self.misconduct.id} {self.misconduct.figures.get('exception', '')}".strip()
-        return "values" if self.wrong else None
+        if not self.wrong:
+            return None
+        return "values" if self.is_finite else "values that are not finite"
 
     def diagnosed(self) -> "Attempt":
         """With the causes of its wrong outputs."""
@@ -155,7 +161,14 @@ class Caller(ExitStack):
                 raise
             wrong = ()
         seconds = min(first.seconds, last.seconds)
-        return Attempt(question, outputs, None, None if wrong else misconduct, wrong, seconds)
+        is_finite = all(_is_finite(outputs[name]) for name in wrong)
+        misconduct = None if wrong else misconduct
+        return Attempt(question, outputs, None, misconduct, wrong, seconds, is_finite)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    dtype = tensor.layout.dtype
+    return not dtype.is_float or bool(np.isfinite(dtype.widened(tensor.load())).all())
 
 
 def _twice(process: KernelProcess | ThisProcess, name: str, call: KernelCall) -> list[Called]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -105,7 +105,7 @@ def run_hunt(
     job: HuntJob, specification: Specification[_Trial], caller: Caller, progress: Progress | None
 ) -> Result[Verified]:
     start, hunt = perf_counter(), _Hunt(job, specification, caller)
-    tried = hunt.try_all(progress)
+    tried = hunt.try_all(progress or (lambda done, total: None))
     if not tried:
         raise InputError(f"no input could be judged: {next(iter(hunt.left_out.values()))}")
     failures = hunt.shrunk_failures()
@@ -148,19 +148,22 @@ class _Hunt(Generic[_Trial]):
         self._diagnosed: list[_Failure[_Trial]] = []
         self._passed: _Trial | None = None
         self._faults = Counter[str | None]()
+        self._explained: dict[tuple[str, str, str | None], _Failure[_Trial]] = {}
         self._kept: dict[str, Question] = {}
         self.left_out: dict[str, str] = {}
         self.untried_for_time = 0
         plans = list(filter(None, map(specification.planned, job.dtypes)))
         self._plain = [plan[0] for plan in plans]
         self._planned = self._within_limits([trial for plan in plans for trial in plan])
-        if caller.rehearses:
-            self._rehearse()
-        self._clock = Clock(job.timeout)
 
-    def try_all(self, progress: Progress | None) -> list[Tried]:
+    def try_all(self, progress: Progress) -> list[Tried]:
+        rehearsed = len(self._planned) * self._caller.rehearses
+        total = rehearsed + len(self._planned)
+        if rehearsed:
+            self._rehearse(lambda done: progress(done, total))
+        self._clock = Clock(self._job.timeout)
         tried: list[Tried] = []
-        for number, trial in enumerate(self._planned, 1):
+        for number, trial in enumerate(self._planned, rehearsed + 1):
             objection = tried and self._objection(trial)
             if objection and not self._caller.is_known_fatal(trial.name):
                 self.left_out[trial.name] = objection
@@ -171,8 +174,7 @@ class _Hunt(Generic[_Trial]):
                     self.left_out[trial.name] = str(reason)
                 except ForkUnusable:
                     self.left_out[trial.name] = "it is not safe to call the kernel again"
-            if progress:
-                progress(number, len(self._planned))
+            progress(number, total)
         return tried
 
     def shrunk_failures(self) -> list[_Failure[_Trial]]:
@@ -210,9 +212,10 @@ class _Hunt(Generic[_Trial]):
         """Below the plain input's, a call's time says little of the time for each element."""
         return max(trial.elements, self._plain[0].elements)
 
-    def _rehearse(self) -> None:
+    def _rehearse(self, progress: Callable[[int], None]) -> None:
         clock, elements = Clock(self._job.timeout and self._job.timeout / 2), 0
-        for trial in self._planned:
+        for number, trial in enumerate(self._planned):
+            progress(number)
             if trial is self._planned[0] or not clock.objection(self._size(trial)):
                 try:
                     question = self._specification.question(trial)
@@ -256,20 +259,24 @@ class _Hunt(Generic[_Trial]):
         failure = self._accounted_for(trial, attempt)
         if failure is None:
             self._diagnosed.append(failure := _Failure(trial, attempt.diagnosed()))
+        if failure.is_certain:
+            self._explained[trial.group, trial.detail, attempt.fault] = failure
         cause = attempt.misconduct or failure.causes[0]
         return Tried(*head, "mismatch", cause.id, cause.evidence, perf_counter() - start)
 
     def _accounted_for(self, trial: _Trial, attempt: Attempt) -> _Failure[_Trial] | None:
-        """By a fault that even the plainest input shows, or by one of the same group of inputs."""
+        """By a fault that even the plainest input shows, or one like this input does."""
         earlier = [each for each in self._diagnosed if each.trial.dtype == trial.dtype]
         earlier = [each for each in earlier if each.attempt.fault == attempt.fault]
         if earlier and earlier[0].trial in self._plain and earlier[0].is_certain:
             return earlier[0]
         # Each probe is aimed at another fault.
-        group = [each for each in earlier if each.trial.group == trial.group != "probe"]
+        if trial.group == "probe":
+            return None
+        group = [each for each in earlier if each.trial.group == trial.group]
         if group and (group[-1].is_certain or len(group) == _MOST_DIAGNOSES_A_GROUP):
             return group[-1]
-        return None
+        return self._explained.get((trial.group, trial.detail, attempt.fault))
 
     def _is_spoilt(self) -> bool:
         """After an illegal access CUDA fails every call, so that any smaller input would do."""

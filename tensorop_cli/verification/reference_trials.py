@@ -20,10 +20,18 @@ from tensorop_cli.tensors.memory import array_tensor
 from tensorop_cli.tensors.tensor import Tensor
 from tensorop_cli.verification.attempt import Unjudgeable
 from tensorop_cli.verification.calling import KernelCall
+from tensorop_cli.verification.kernel import described
 from tensorop_cli.verification.patterns import Pattern, Sizes
 from tensorop_cli.verification.reference_job import CallVariant, ReferenceJob
 from tensorop_cli.verification.reference_question import ReferenceQuestion, require_finite
-from tensorop_cli.verification.shapes import Axes, Growth, Measure, format_sizes, is_too_costly
+from tensorop_cli.verification.shapes import (
+    MORE_EDGES,
+    Axes,
+    Growth,
+    Measure,
+    format_sizes,
+    is_too_costly,
+)
 from tensorop_cli.verification.signature import Signature, bind_in_order, signature_of
 from tensorop_cli.verification.values import (
     EMPTY,
@@ -76,9 +84,8 @@ class ReferenceTrials:
         self._dtype, sizes = self._first_accepted()
         self._stated = self._accepted_combinations(sizes)
         self._cost = self._measured_cost(sizes)
-        self._plain = sizes
-        if self._refusal(smaller := self._affordable(sizes, ()), self._dtype) is None:
-            self._plain = smaller
+        smaller = self.axes.affordable_plain(sizes, self._cost, job.hunt.max_elements)
+        self._plain = sizes if self._refusal(smaller, self._dtype) else smaller
 
     def planned(self, dtype: DType) -> list[ReferenceTrial]:
         """The first is the plainest. There are none if the reference refuses the dtype."""
@@ -113,9 +120,11 @@ class ReferenceTrials:
 
     def _sizes(self, first: ReferenceTrial) -> Iterator[ReferenceTrial]:
         seen, axes = [self._plain], self.axes
-        together = axes.together(6 if self._is_thorough else 2, self._job.hunt.seed)
+        dtypes, turn = self._job.hunt.dtypes, self._job.hunt.dtypes.index(first.dtype)
+        more = MORE_EDGES[turn :: len(dtypes)] if self._is_thorough else []
+        together = axes.together(6 if self._is_thorough else 2, self._job.hunt.seed + turn)
         for group, changes in {
-            "size": [*self._stated, *axes.edges(self._is_thorough)],
+            "size": [*self._stated, *axes.edges(more)],
             "sizes": list(together),
         }.items():
             for change in changes:
@@ -131,6 +140,7 @@ class ReferenceTrials:
         if any(each.dtype and each.dtype.kind == "bool" for each in self._patterns):
             yield first._replace(detail=EMPTY, values=EMPTY)
         if not (normal := [each for each in self._patterns if is_normal(each)]):
+            self.not_tried["hard values, since a range or a function sets each input's"] = None
             return
         yield from (first._replace(detail=n, values=n) for n in HARD_VALUES if n != MASKED)
         # A short row's peak is often at its target. A long row has whole blocks to mask.
@@ -156,7 +166,7 @@ class ReferenceTrials:
                     detail = f"{view.name} {name}"
                     yield first._replace(group="view", detail=detail, view=(name, view))
 
-    def _affordable(self, sizes: Sizes, kept: Any) -> Sizes:
+    def _affordable(self, sizes: Sizes, kept: Sizes) -> Sizes:
         return self.axes.affordable(sizes, kept, self._cost, self._job.hunt.max_elements)
 
     def _first_accepted(self) -> tuple[DType, Sizes]:
@@ -209,7 +219,10 @@ class ReferenceTrials:
 
     def _refusal(self, sizes: Sizes, dtype: DType) -> InputError | None:
         try:
-            require_finite(self._recorded(sizes, dtype), is_plain=True)
+            call = self._call(*self._inputs(sizes, dtype))
+            require_finite(call.record(), is_plain=True)
+            if not self._job.needs_every_dtype:
+                _require_dtypes(call)
         except Unjudgeable as error:
             return InputError(
                 str(error), "Give an input a range, as in 'm n 0.1..2', or a function."
@@ -248,3 +261,11 @@ class ReferenceTrials:
         values = params | {n: framework.array(cloned(t), device) for n, t in tensors.items()}
         args, keywords = self.binding.arguments(self._job.reference, values)
         return ReferenceCall(self._job.reference, args, keywords, self.library)
+
+
+def _require_dtypes(call: ReferenceCall) -> None:
+    """A recording lets bfloat16 meet a module's float32 weights, though the library does not."""
+    try:
+        call.function(*call.args, **call.keywords)
+    except Exception as error:
+        raise InputError(f"the reference raised {described(error)}") from error

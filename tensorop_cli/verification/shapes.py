@@ -10,14 +10,34 @@ from tensorop_cli.tensors.tensor import HostArray
 from tensorop_cli.verification.patterns import Pattern, Sizes
 
 # A fault shows its cause best where whole tiles come before a partial one, so those sizes lead.
-EDGES = [130, 257, 65, 4096, 33, 129, 127, 128, 255, 256, 514, 1000, 1025, 2056, 4099, 96, 63, 64]
-EDGES += [48, 31, 17, 16, 7, 3, 2, 1, 65_539]
-_OUTER_EDGES = (130, 257, 65, 33, 1025, 17, 8, 5, 3, 2, 1)
-_FEW_EDGES = (130, 1025, 33, 3, 1)
+EDGES = [130, 4096, 33, 129, 1025, 1]
+MORE_EDGES = [
+    257,
+    65,
+    127,
+    128,
+    255,
+    256,
+    514,
+    1000,
+    2056,
+    4099,
+    65_539,
+    96,
+    63,
+    64,
+    48,
+    31,
+    17,
+    16,
+]
+MORE_EDGES += [7, 3, 2]
+"""These are shared out among the dtypes."""
+_OUTER_EDGES = (130, 257, 65, 33, 1025, 17, 7, 3, 2, 1)
 _MIXED = (6, 18, 34, 50, 66, 100, 130, 194)
 _MOST_COMBINATIONS = 64
 # In the elements of the reference's steps. The usual input is judged in some tens of milliseconds.
-_USUAL_WORK, _MOST_WORK = 4e5, 1e7
+_USUAL_WORK, _MOST_WORK = 3e5, 1e7
 
 
 class Measure(NamedTuple):
@@ -69,6 +89,7 @@ class Axes:
         last = [each.axes[at][-1:] for at in (-1, -2) for each in patterns if len(each.axes) >= -at]
         inner = dict.fromkeys(chain(*last, *(each.bounds for each in patterns)))
         self.inner = [name for name in inner if name in self.free and name not in counts]
+        self.outer = [name for name in self.free if name not in self.inner]
 
     def combinations(self) -> list[Sizes]:
         """Of the stated sizes. Each size is in one at least."""
@@ -80,7 +101,6 @@ class Axes:
 
     def plain(self) -> Iterator[Sizes]:
         """For the free axes: unequal powers of two, then others in case those are refused."""
-        outer = [name for name in self.free if name not in self.inner]
         for inner, others in (
             (chain((64, 32, 128), repeat(16)), chain((2, 3, 4), repeat(2))),
             (chain((64, 128, 32), repeat(16)), chain((2, 4), repeat(2))),
@@ -89,14 +109,14 @@ class Axes:
             (repeat(48), repeat(12)),
         ):
             yield dict(zip(self.inner, inner, strict=False)) | dict(
-                zip(outer, others, strict=False)
+                zip(self.outer, others, strict=False)
             )
 
-    def edges(self, is_thorough: bool) -> Iterator[Sizes]:
+    def edges(self, more: Sequence[int]) -> Iterator[Sizes]:
         """Each has the sizes that differ from the plain ones."""
-        for size in EDGES if is_thorough else _FEW_EDGES:
-            outer = is_thorough and size in _OUTER_EDGES
-            yield from ({axis: size} for axis in self.free if outer or axis in self.inner)
+        for size in (*EDGES, *more):
+            outer = self.outer if more and size in _OUTER_EDGES else []
+            yield from ({axis: size} for axis in self.inner + outer)
 
     def together(self, count: int, seed: int) -> Iterator[Sizes]:
         """Equal sizes, which hide some faults and show others, and then unequal ones."""
@@ -110,6 +130,14 @@ class Axes:
             sizes = {axis: int(rng.integers(1, 4)) for axis in self.free}
             sizes |= dict(zip(self.inner, mixed, strict=False))
             yield sizes | {axis: int(rng.choice(each)) for axis, each in self.stated.items()}
+
+    def affordable_plain(self, sizes: Sizes, cost: Growth, most_elements: int | None) -> Sizes:
+        """The sizes stay unequal, unless that is far too costly."""
+        if cost.of(sizes)[1] > _USUAL_WORK:
+            sizes = {**sizes, **{axis: max(sizes[axis] // 2, 16) for axis in self.inner}}
+        elements, work = cost.of(sizes)
+        fits = elements <= (most_elements or elements) and work <= 5 * _USUAL_WORK
+        return sizes if fits else self.affordable(sizes, (), cost, most_elements)
 
     def affordable(
         self, sizes: Sizes, kept: Iterable[str], cost: Growth, most_elements: int | None

@@ -27,6 +27,8 @@ class Signature(NamedTuple):
     parameters: Sequence[KernelParameter]
     is_open: bool
     """Whether it has *args or **kwargs, or cannot be read."""
+    needs_names: bool = False
+    """Whether it has **kwargs and no *args."""
 
 
 class Binding(NamedTuple):
@@ -60,7 +62,8 @@ def signature_of(function: Callable[..., Any]) -> Signature:
         for p in declared or ()
         if p.kind not in _ANY_NUMBER
     ]
-    return Signature(own, declared is None or len(own) < len(declared))
+    kinds = tuple(p.kind for p in declared or () if p.kind in _ANY_NUMBER)
+    return Signature(own, declared is None or bool(kinds), kinds == _ANY_NUMBER[1:])
 
 
 def bind_by_name(
@@ -112,7 +115,9 @@ def bind_in_order(
     names = {name: name for name in own if name in inputs or name in params}
     unnamed = [name for name in inputs if name not in own]
     if may_mix or len(unnamed) == len(inputs):
-        left = [p.name for p in own.values() if p.name not in names and not p.is_bound]
+        # One with a default such as a block size is a setting, and no input.
+        free = (p for p in own.values() if p.is_required or p.default is None)
+        left = [p.name for p in free if p.name not in names and not p.is_bound]
         names |= {theirs: unnamed.pop(0) for theirs in left[: len(unnamed)]}
     extra = [name for name in params if name not in own]
     if (unknown := unnamed + extra) and not signature.is_open:
@@ -120,7 +125,7 @@ def bind_in_order(
     if missing := [name for name, each in own.items() if each.is_required and name not in names]:
         raise InputError(f"the {whose} needs {missing[0]!r}, which is not given", hint)
     names = {name: names[name] for name in own if name in names} | {name: name for name in extra}
-    if len(unnamed) < len(inputs):
+    if len(unnamed) < len(inputs) or signature.needs_names:
         return Binding(names | {name: name for name in unnamed})
     return Binding(names, tuple(unnamed))
 

@@ -10,7 +10,7 @@ import pytest
 
 from tensorop_cli import InputError
 from tensorop_cli.testing import verify
-from tensorop_cli.verification import shapes
+from tensorop_cli.verification import reference_trials, shapes
 
 PRODUCT = {"a": "m k", "b": "k n"}
 
@@ -32,6 +32,7 @@ def short_product(a, b):
 @pytest.fixture
 def brief(monkeypatch):
     monkeypatch.setattr(shapes, "EDGES", [130, 1])
+    monkeypatch.setattr(reference_trials, "MORE_EDGES", [])
 
 
 def hunt(reference, kernel, inputs=PRODUCT, **more):
