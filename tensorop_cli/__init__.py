@@ -15,8 +15,10 @@ else:
 
     def __getattr__(name: str) -> object:
         # The functions need NumPy, which a command on layouts alone must not wait for.
-        from tensorop_cli.ops import OPS
+        from tensorop_cli.ops import OPS, is_op
 
+        if name.islower() and not name.startswith("_"):
+            is_op(name.replace("_", "-"))  # It may be another package's.
         functions = {op.function_name: op for op in OPS.values()}
         tuples = {each.__name__: each for op in OPS.values() for each in op.tuples}
         errors = ("InputError", "MachineError", "NoViewError", "TensorOpError")

@@ -37,16 +37,18 @@ def test_no_public_class_name_is_defined_twice():
 
 def test_only_ops_and_native_code_name_an_op():
     package = Path(tensorop_cli.__file__).parent
+    # reference/ names the functions of PyTorch and NumPy.
     # The layout ops are named by everyday verbs, which other messages use too.
     names = {op.name.partition("-")[0] for op in OPS.values() if not op.layout_only}
     names |= {side.name for op in OPS.values() for side in op.inputs}
     names |= {param.name for op in OPS.values() for param in op.params}
     # Also a word, a style or a statistic in reports.
     names -= {"axis", "bias", "copy", "dim", "mean", "scale"}
+    names -= {"format", "k", "mask", "precision", "target", "transposed", "up", "v"}
     found = {
         f"{path.relative_to(package)}: {node.value}"
         for path in package.rglob("*.py")
-        if path.relative_to(package).parts[0] not in ("ops", "native")
+        if path.relative_to(package).parts[0] not in ("ops", "native", "reference")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in names
     }

@@ -41,16 +41,18 @@ def judge_outputs(
     runtime: Runtime,
     wholes: Mapping[Storage, Layout] = {},
     explains: bool = True,
+    slack: Tensor | None = None,
 ) -> dict[str, Verdict]:
     """`dumps` are outputs of the last step, by name. `wholes` has all that some storages hold.
 
     Without `explains` a verdict says only whether it is a match, which takes far less time.
+    `slack` is how far from x the steps before these may have left each value.
     """
     with np.errstate(all="ignore"):
         # With its default, NumPy copies a value for each row into a buffer, at twice the cost.
         # Leaving `errstate` restores it.
         np.setbufsize(1024)
-        steps = [ExactStep(links[0], x, None, runtime)]
+        steps = [ExactStep(links[0], x, slack, runtime)]
         for link in links[1:]:
             steps.append(steps[-1].then(link))
         checker = _Checker(steps, dumps, tolerance, wholes)

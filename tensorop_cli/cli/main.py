@@ -10,7 +10,7 @@ from typing import NoReturn
 from typer import Exit
 
 from tensorop_cli.cli.parsing import parse
-from tensorop_cli.cli.registry import NAMES, load_command
+from tensorop_cli.cli.registry import is_command, load_command
 from tensorop_cli.cli.reports import report_of
 from tensorop_cli.cli.terminal import print_json, print_message, print_report, progress_bar
 from tensorop_cli.core.errors import MachineError, TensorOpError, as_error
@@ -61,7 +61,7 @@ def main() -> NoReturn:
 
 def run(argv: Sequence[str]) -> int:
     """Runs one command line in this process, and returns its exit code."""
-    name = argv[0] if argv and argv[0] in NAMES else None
+    name = argv[0] if argv and is_command(argv[0]) else None
     given = {"json": "--json" in argv}
     try:
         if name is None:

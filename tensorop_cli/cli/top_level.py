@@ -11,6 +11,7 @@ from tensorop_cli.cli.parsing import usage_error
 from tensorop_cli.cli.registry import NAMES, load_command
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.version import VERSION
+from tensorop_cli.ops import all_ops
 
 _REFERENCES = [
     ("x.npy", "A file's one tensor; - is NPY on standard input or output."),
@@ -26,12 +27,12 @@ _REFERENCES = [
 def run_top_level(argv: Sequence[str]) -> int:
     group = TyperGroup(
         name="tensorop",
-        commands=[load_command(name).parser for name in NAMES],
+        commands=[load_command(name).parser for name in dict.fromkeys((*all_ops(), *NAMES))],
         params=[
             TyperOption(param_decls=["--version"], is_flag=True, help="Show the version."),
             *get_install_completion_arguments(),
         ],
-        help="Exact normalisations, p-norms and layout ops on tensor files.\n"
+        help="Exact ops on tensor files, and why a kernel's results are wrong.\n"
         "tensorop COMMAND --help shows a command's flags.",
         epilog=load_command(NAMES[0]).parser.epilog,
         add_help_option=False,

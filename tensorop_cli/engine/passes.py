@@ -103,14 +103,14 @@ class Passes:
             with np.errstate(all="ignore"):
                 collect(result.partial)
         for name, share in result.shares.items():
-            box = operand_box(work.outputs[name].shape, result.box)
-            first = all(own[0] == part[0] for own, part in zip(box, result.box, strict=True))
+            box, spans = work.outputs[name].box(result.box), work.outputs[name].spans(work.domain)
+            first = not any(start % n for (start, _), n in zip(result.box, spans, strict=True))
             with np.errstate(all="ignore"):
                 self._sums[name].add(box, share, first)
         for phase, seconds in result.seconds.items():
             side_by_side = phase not in runtime.backend.shared_phases
             runtime.seconds[phase] += seconds / self._executor.workers if side_by_side else seconds
-        if work.kernels:
+        if work.kernels or work.code:
             runtime.kernels[result.kernel] += 1
         runtime.warnings |= dict.fromkeys(result.warnings)
         if runtime.progress:

@@ -49,13 +49,21 @@ def make_plan(
 
     A plain copy is planned all the same, since reading any of a chunk decodes all of it.
     """
-    problem = _problem(work, inputs, outputs, limits)
-    tile = choose_tile(problem)
-    if tile is None:
-        return None
+    if work.cut:
+        tile, each = work.cut(limits.memory)
+        # Such tiles take no notice of chunks, and would decode each many times.
+        if tile != work.domain and any(
+            tensor.storage.compressed and tensor.storage.grain(tensor.layout)
+            for tensor in inputs.values()
+        ):
+            return None
+    else:
+        problem = _problem(work, inputs, outputs, limits)
+        if (chosen := choose_tile(problem)) is None:
+            return None
+        tile, each = chosen, problem.footprint(chosen)
     fused = all(tile[axis] == work.domain[axis] for axis in work.reduced)
-    each = problem.footprint(tile)
-    affordable = (limits.memory - problem.budget) // max(each, 1)
+    affordable = (limits.memory - limits.memory // BUDGET_SHARES) // max(each, 1)
     workers = max(1, min(limits.threads, affordable, tile_count(work.domain, tile)))
     return Plan(work.domain, tile, (work.fused,) if fused else work.split, workers, workers * each)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorop_cli.core.dtypes import FLOAT64, DType
-from tensorop_cli.core.layout import Layout, Shape
+from tensorop_cli.core.layout import Layout, Shape, box_shape, whole_box
 from tensorop_cli.core.text import format_bytes
 from tensorop_cli.core.views import reshaped
 from tensorop_cli.engine.overflow import overflow_warning
@@ -56,8 +56,8 @@ def run_work(
     staged: list[tuple[Tensor, Destination]] = []
     for name, destination in outputs.items():
         operand = work.outputs[name]
-        tile = tuple(map(min, plan.tile, operand.shape))
-        if operand.summed and _has_several_tiles_a_value(plan, operand.shape):
+        tile = box_shape(operand.box(whole_box(plan.tile)))
+        if operand.summed and operand.is_shared(plan.domain, plan.tile):
             kind = WideSum if operand.wide else Sum
             sums[name] = kind(partial(runtime.scratch, FLOAT64, operand.shape))
             staged.append((_dense_in_shape(sums[name].total, destination.shape), destination))
@@ -139,9 +139,8 @@ def _plan(
             room = runtime.scratch(operands[name].layout.dtype, operands[name].layout.shape)
             operands[name] = keeping_tiles(operands[name], room)
     if plan.memory > settings.memory:
-        runtime.warnings[
-            f"one chunk of the input needs {format_bytes(plan.memory)}, more than --memory"
-        ] = None
+        part = "the smallest piece of the work" if work.cut else "one chunk of the input"
+        runtime.warnings[f"{part} needs {format_bytes(plan.memory)}, more than --memory"] = None
     return plan
 
 
@@ -153,11 +152,6 @@ def _fill(value: float, destination: Destination, runtime: Runtime) -> None:
     constant = array_tensor(np.array(value), FLOAT64)
     strides = (0,) * len(destination.shape)
     copy(constant.view(Layout(FLOAT64, destination.shape, strides)), destination, runtime)
-
-
-def _has_several_tiles_a_value(plan: Plan, shape: Shape) -> bool:
-    sizes = zip(shape, plan.tile, plan.domain, strict=True)
-    return any(own == 1 and extent < size for own, extent, size in sizes)
 
 
 def _tile_in_shape(tile: Shape, fine: Shape, coarse: Shape) -> Shape | None:

@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorop_cli.core.arrays import Array
 from tensorop_cli.core.dtypes import DType
-from tensorop_cli.core.layout import Box, Shape
+from tensorop_cli.core.layout import Box, Shape, operand_box
 
 Arrays = dict[str, Array]
 State = Any
@@ -27,6 +27,29 @@ class Operand(NamedTuple):
     """Those shares are of float64 data, so may be `Scaled`."""
     when_empty: float = 0.0
     """An output's value where the domain has no elements."""
+    follows: tuple[tuple[int, int] | None, ...] | None = None
+    """For one of any rank. Each of its axes is whole in every tile, or has an axis of the domain
+    and the length of the blocks there that share one of its indices."""
+
+    def box(self, tile: Box) -> Box:
+        """The part of it that a tile touches."""
+        if self.follows is None:
+            return operand_box(self.shape, tile)
+        return tuple(
+            (tile[each[0]][0] // each[1], -(-tile[each[0]][1] // each[1])) if each else (0, size)
+            for size, each in zip(self.shape, self.follows, strict=True)
+        )
+
+    def spans(self, domain: Shape) -> Shape:
+        """Along each axis of the domain, how many indices share one of its values."""
+        if self.follows is None:
+            return tuple(n if own == 1 else 1 for own, n in zip(self.shape, domain, strict=True))
+        blocks = dict(filter(None, self.follows))
+        return tuple(blocks.get(axis, size) for axis, size in enumerate(domain))
+
+    def is_shared(self, domain: Shape, tile: Shape) -> bool:
+        """Whether several tiles touch one value."""
+        return any(extent < span for extent, span in zip(tile, self.spans(domain), strict=True))
 
 
 class Tile(NamedTuple, Generic[_Kernel]):
@@ -63,7 +86,7 @@ class Pass(NamedTuple):
 
 class Work(NamedTuple):
     domain: Shape
-    """The shape that is tiled, which the first input has."""
+    """The shape that is tiled. The first input has it, unless there is a `cut`."""
     reduced: tuple[int, ...]
     """The axes that a row runs along, if there are rows."""
     inputs: Mapping[str, Operand]
@@ -79,6 +102,10 @@ class Work(NamedTuple):
     """False for work that only array code does."""
     tile_elements: int | None = None
     """The best size of a tile, where the backend cannot tell."""
+    cut: Callable[[int], tuple[Shape, int]] | None = None
+    """For work that knows its costs: from the budget, its tile and the bytes that one takes."""
+    code: Any = None
+    """Array code that stands for `kernels`. It may call BLAS, which then gets one thread."""
 
     @property
     def dtype(self) -> DType:

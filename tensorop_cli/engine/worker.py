@@ -1,6 +1,7 @@
 """One pass over one tile: read, compute, write. This is all that a worker ever runs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 
 from tensorop_cli.core.arrays import Array, namespace
 from tensorop_cli.core.dtypes import FLOAT64, DType
-from tensorop_cli.core.layout import Box, box_shape, operand_box
+from tensorop_cli.core.layout import Box, box_shape
 from tensorop_cli.core.scaled import Scaled
 from tensorop_cli.engine.backends.interface import Workspace
+from tensorop_cli.engine.blas import one_blas_thread
 from tensorop_cli.engine.overflow import may_overflow, overflow_warnings
 from tensorop_cli.engine.work import Arrays, Pass, State, Tile, Work
 from tensorop_cli.native.overflow_flag import take_overflow
@@ -71,6 +73,8 @@ class Worker:
         if work.kernels and not (kernel and ordinary):
             kernel = self._array_kernel = self._array_kernel or self._kernel("array")
             kernel_name, wide = "array", FLOAT64
+        elif work.code:
+            kernel, kernel_name = space.timed(work.code), "array"
 
         arrays: Arrays = {
             name: self._input(name, bound.inputs[name].layout.dtype, wide) for name in step.reads
@@ -79,7 +83,7 @@ class Worker:
         in_place: Arrays = {}
         for name in step.writes:
             operand = work.outputs[name]
-            box, dtype = operand_box(operand.shape, task.box), wide or operand.dtype
+            box, dtype = operand.box(task.box), wide or operand.dtype
             targets[name] = [tensor.tile(box) for tensor in bound.outputs.get(name, ())]
             if name not in arrays:
                 own = in_place[name] = self._own_memory(targets[name], dtype, operand.any_strides)
@@ -87,7 +91,7 @@ class Worker:
 
         known = _moved(task.known, space.from_host)
         take_overflow()
-        with space.computing():
+        with space.computing(), one_blas_thread() if work.code else nullcontext():
             partial = step.run(Tile(task.box, arrays, known, kernel))
         signalled = take_overflow()
 
@@ -114,7 +118,7 @@ class Worker:
     def _load(self, name: str, tensor: Tensor, tile: Box) -> bool:
         """Returns whether a compiled kernel can take the values."""
         space, operand, stored = self._space, self._work.inputs[name], tensor.layout.dtype
-        box = operand_box(operand.shape, tile)
+        box = operand.box(tile)
         # A weight is usually the same for every tile.
         if name not in self._loaded or self._loaded[name].box != box:
             tensor = tensor.tile(box)

@@ -1,9 +1,12 @@
 """`--check`: opening someone else's outputs, and having them judged."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import accumulate
 
-from tensorop_cli.check.chain import CheckedLink
+from tensorop_cli.check.chain import CheckedLink, ExactStep
 from tensorop_cli.check.diagnosis.faults import OpCheck
+from tensorop_cli.check.results import Verdict
 from tensorop_cli.check.tolerance import Tolerance
 from tensorop_cli.check.verdicts import Dump, judge_outputs
 from tensorop_cli.core.errors import InputError
@@ -20,7 +23,7 @@ from tensorop_cli.jobs.result import Described
 from tensorop_cli.ops.step import Step
 from tensorop_cli.store.reader import Input, Reader
 from tensorop_cli.tensors.memory import MemoryStorage
-from tensorop_cli.tensors.tensor import Tensor
+from tensorop_cli.tensors.tensor import Storage, Tensor
 
 _KEYS_NAMED = 5
 _Spec = str | tuple[str, Tensor]
@@ -53,10 +56,7 @@ def check_outputs(
     wholes = {with_values(source).storage: _whole(source) for source in inputs}
     dumps = {name: Dump(each.ref, with_values(each)) for name, each in opened.items()}
     with Runtime(job.settings.on_host(), progress=progress) as runtime:
-        links = list(map(checked_link, steps))
-        verdicts = judge_outputs(
-            with_values(x), links, dumps, job.tolerance, runtime, wholes, job.explains
-        )
+        verdicts = _verdicts(job, with_values(x), steps, dumps, runtime, wholes)
     empty = [n for n, each in dumps.items() if verdicts[n].match and not each.tensor.layout.size]
     if len(empty) == len(dumps):
         raise InputError(
@@ -68,6 +68,56 @@ def check_outputs(
     warnings += [text for each in opened.values() for text in each.warnings]
     warnings += [text for verdict in verdicts.values() for text in verdict.warnings]
     return {name: Checked(Described.of(opened[name]), verdicts[name]) for name in opened}, warnings
+
+
+def _verdicts(
+    job: OpJob,
+    x: Tensor,
+    steps: Sequence[InferredStep],
+    dumps: Mapping[str, Dump],
+    runtime: Runtime,
+    wholes: Mapping[Storage, Layout],
+) -> dict[str, Verdict]:
+    """Steps that are formulas have a checker of their own. Both take and give an exact x."""
+    links, slack, start, last = list(map(checked_link, steps)), None, 0, None
+    for number, (_, _, inference) in enumerate(steps):
+        if inference.applied is None:
+            continue
+        from tensorop_cli.ops.formulas.check import judging, recording, verdicts
+
+        _, x, slack, _ = _exact_steps(links[start : number + 1], x, slack, runtime)[-1]
+        recorded = recording.RecordedFormula(
+            inference.applied, {"x": x, **links[number].link.sides}, slack
+        )
+        last = partial(
+            verdicts.judge_formula, recorded, job.tolerance, runtime, wholes, job.explains
+        )
+        if (start := number + 1) == len(steps):
+            return last({name: each.tensor for name, each in dumps.items()})
+        x, slack = judging.exact_output(recorded, runtime)
+    rest = links[start:]
+    found = judge_outputs(x, rest, dumps, job.tolerance, runtime, wholes, job.explains, slack)
+    (name, outer), *_ = found.items()
+    if last is None or outer.problem or any(each.link.work or each.converts for each in rest):
+        return found
+    # Only layout steps follow, so the formula has the causes, and the tests of many values at once.
+    got = dumps[name].tensor
+    for step in reversed(_exact_steps(rest, x, None, runtime)):
+        got = step.undo(got)
+    (inner,) = last({steps[start - 1].step.op.outputs[0]: got}).values()
+    if inner.match:
+        return found
+    place = f"in step {start} ({links[start - 1].name}), "
+    causes = [each._replace(evidence=place + each.evidence) for each in inner.causes]
+    return {name: (inner if outer.match else outer)._replace(causes=causes)}
+
+
+def _exact_steps(
+    links: Sequence[CheckedLink], x: Tensor, slack: Tensor | None, runtime: Runtime
+) -> list[ExactStep]:
+    return list(
+        accumulate(links[1:], ExactStep.then, initial=ExactStep(links[0], x, slack, runtime))
+    )
 
 
 def checked_link(each: InferredStep) -> CheckedLink:

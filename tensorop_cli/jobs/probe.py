@@ -11,12 +11,15 @@ from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.params import flag_of, flag_words
+from tensorop_cli.core.text import format_list
 from tensorop_cli.core.version import VERSION
 from tensorop_cli.engine.run_work import Destination, copy
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.engine.settings import Settings
-from tensorop_cli.jobs.probe_design import Designer, not_shown_by
+from tensorop_cli.jobs.inference import infer_in_memory
+from tensorop_cli.jobs.probe_design import Designer, Probe, not_shown_by
 from tensorop_cli.jobs.result import Result, result
+from tensorop_cli.ops.formulas.drawing import drawn, trials_for
 from tensorop_cli.ops.step import Step
 from tensorop_cli.store.targets import resolve_targets
 from tensorop_cli.store.transaction import Transaction
@@ -28,7 +31,7 @@ class ProbeJob(NamedTuple):
     typed: Mapping[str, object]
     """The op's parameters as they were typed, for the commands."""
     dtype: DType
-    shape: Shape
+    shape: Shape | None
     optional_sides: bool
     output: str
     results: str
@@ -58,12 +61,11 @@ class Probes(NamedTuple):
 def run_probe(job: ProbeJob) -> Result[Probes]:
     start, op = perf_counter(), job.step.op.name
     with Runtime(job.settings) as runtime, np.errstate(all="ignore"):
-        designer = Designer(job.step, job.dtype, job.shape, job.optional_sides, runtime)
-        probes = designer.probes()
+        probes, params, pinned = (_drawn if job.step.op.formula else _designed)(job, runtime)
         tensors = {f"{each.name}/{name}": t for each in probes for name, t in each.tensors.items()}
         refs, warnings = write_tensors(tensors, job.output, job.force, "probe", op, runtime)
     # A parameter that fits only one width is replaced by one that fits every probe.
-    typed, pinned = dict(job.typed), designer.op.probe_params
+    typed = dict(job.typed)
     if any(name in typed and value is None for name, value in pinned.items()):
         typed |= pinned
     flags = [word for name, value in typed.items() for word in flag_words(name, value)]
@@ -76,10 +78,45 @@ def run_probe(job: ProbeJob) -> Result[Probes]:
         command = shlex.join(["tensorop", op, inputs["x"], *sides, *flags, "--check", results])
         written.append(WrittenProbe(name, purpose, own["x"].layout.shape, inputs, results, command))
     timing = {"total_s": perf_counter() - start}
-    found = Probes(
-        op, job.dtype, designer.params, job.output, written, not_shown_by(probes), timing
-    )
+    found = Probes(op, job.dtype, params, job.output, written, not_shown_by(probes), timing)
     return result("probe", found, warnings)
+
+
+_Design = tuple[list[Probe], Mapping[str, object], Mapping[str, object]]
+"""The probes, the parameters as they take effect, and those that every probe must have."""
+
+
+def _designed(job: ProbeJob, runtime: Runtime) -> _Design:
+    shape = job.step.op.probe_shape if job.shape is None else job.shape
+    designer = Designer(job.step, job.dtype, shape, job.optional_sides, runtime)
+    return designer.probes(), designer.params, designer.op.probe_params
+
+
+def _drawn(job: ProbeJob, runtime: Runtime) -> _Design:
+    """The op's own trials. Its parameters stay as they were typed."""
+    step, op = job.step, job.step.op
+    offered = [side.name for side in op.inputs if job.optional_sides and not side.on_request]
+    fixed = {name: step.params[name] for name in job.typed if name in step.params}
+    trials = trials_for(op, offered, fixed, step.inputs)
+    if job.shape is not None:
+        applied = infer_in_memory(step, drawn(op, trials[0], job.dtype)).inference.applied
+        assert applied is not None
+        if len(axes := applied.inputs["x"].axes) != len(job.shape):
+            raise InputError(f"--shape: the probes of {op.name} have the axes {format_list(axes)}")
+        trials = trials_for(
+            op, offered, fixed, step.inputs, dict(zip(axes, job.shape, strict=True))
+        )
+    probes = [Probe(t.name, t.purpose, drawn(op, t, job.dtype), {}) for t in trials if t.purpose]
+    params = infer_in_memory(step, probes[0].tensors).inference.params
+    return [each for each in probes if _is_taken(step, each)], params, {}
+
+
+def _is_taken(step: Step, probe: Probe) -> bool:
+    try:
+        infer_in_memory(step, probe.tensors)
+    except InputError:
+        return False
+    return True
 
 
 def write_tensors(

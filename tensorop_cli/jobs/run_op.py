@@ -8,7 +8,7 @@ from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.formats.base.format import Target
 from tensorop_cli.jobs.inference import InferredStep, infer_steps, open_inputs
-from tensorop_cli.jobs.job import OpJob
+from tensorop_cli.jobs.job import OpJob, with_values
 from tensorop_cli.jobs.op_result import Checked, OpRun, Outcome, StepSummary
 from tensorop_cli.jobs.result import Described, Result, result
 from tensorop_cli.store.reader import Input, Reader
@@ -35,7 +35,7 @@ def run_op(
         targets = resolve_targets(job.outputs, list(steps[-1].inference.outputs))
         has_data = _has_data(job, inputs, targets)
         if has_data and not job.dry_run:
-            _check_values(steps)
+            steps = list(map(_surveyed, steps))
         # Before anything is written, since an output may replace an input.
         if job.checks:
             from tensorop_cli.jobs.checking import check_outputs
@@ -66,13 +66,20 @@ def run_op(
     return result(job.command, found, [*of_inputs, *of_steps, *outcome.warnings, *warnings], match)
 
 
-def _check_values(steps: Sequence[InferredStep]) -> None:
-    for step, sides, _ in steps:
-        for name in (side.name for side in step.op.inputs if side.non_negative):
-            if name in sides:
-                from tensorop_cli.jobs.values import refuse_negative
+def _surveyed(each: InferredStep) -> InferredStep:
+    """Refuses side inputs for their values, which inference does not read."""
+    step, sides, inference = each
+    for name in (side.name for side in step.op.inputs if side.non_negative and side.name in sides):
+        from tensorop_cli.ops.survey import Survey
 
-                refuse_negative(name, sides[name])
+        hint = f"See that {sides[name].ref} is the right tensor, read as the right dtype."
+        Survey({name: with_values(sides[name])}).refuse(
+            name, lambda values: values < 0, "cannot be negative", hint
+        )
+    if inference.surveyed is None:
+        return each
+    tensors = {name: with_values(side) for name, side in sides.items()}
+    return each._replace(inference=inference.surveyed(tensors))
 
 
 def _has_data(job: OpJob, inputs: Sequence[Input], targets: Sequence[Target]) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorop_cli.core.dtypes import FLOAT32, FLOAT64, HALVES, DType
+from tensorop_cli.core.dtypes import DTYPES, FLOAT32, FLOAT64, HALVES, DType
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.params import flag_words
 from tensorop_cli.core.progress import Progress
@@ -40,6 +40,10 @@ class SampleCall(NamedTuple):
         x = drawn(sample.shape, 3, sample.scale)
         signed = {side.name: not side.non_negative for side in self.op.inputs}
         sides = {name: drawn(shape, 1, signed=signed[name]) for name, shape in sample.sides.items()}
+        for name, count in sample.indices.items():
+            sides[name] = array_tensor(
+                rng.integers(count, size=sample.sides[name]), DTYPES["int64"]
+            )
         if self.op.forward and self.op.main_input != "x":
             forward = (Step.read(self.op.forward, sample.params),)
             job = OpJob(self.op.name, x, forward, Settings.read({}), in_memory=True)

@@ -12,6 +12,8 @@ from tensorop_cli.core.text import format_shape
 if TYPE_CHECKING:
     from tensorop_cli.check.diagnosis.faults import OpCheck
     from tensorop_cli.engine.work import Work
+    from tensorop_cli.ops.formulas.declaration import Applied, Formula
+    from tensorop_cli.tensors.tensor import Tensor
 
 
 class SideInput(NamedTuple):
@@ -20,7 +22,6 @@ class SideInput(NamedTuple):
     name: str
     help: str
     required: bool = False
-    """Such an input has the shape of x."""
     gives: str | None = None
     """The parameter that this tensor's values stand for, in place of being an operand."""
     on_request: bool = False
@@ -59,7 +60,10 @@ class Call(NamedTuple):
 
 
 class Inference(NamedTuple):
-    """An op has `work` and `check`, or else `view`. None is called while a layout is unresolved."""
+    """An op has `view`, or else `work` with `check` or `applied`.
+
+    None is used while a layout is unresolved.
+    """
 
     outputs: Mapping[str, AnyLayout]
     params: Mapping[str, object]
@@ -71,6 +75,10 @@ class Inference(NamedTuple):
     is_view: bool | None = False
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    applied: "Applied | None" = None
+    """The op's formula, with these shapes and parameters."""
+    surveyed: Callable[[Mapping[str, "Tensor"]], "Inference"] | None = None
+    """Reads the side inputs' values, to refuse them or to take what its work needs from them."""
 
 
 class OpSample(NamedTuple):
@@ -87,6 +95,8 @@ class OpSample(NamedTuple):
     """A budget so small that a row is split between tiles."""
     scale: float = 1.0
     """Of the values of x."""
+    indices: Mapping[str, int] = {}
+    """The sides that hold whole numbers, each with the number that they are below."""
 
 
 class Longer(NamedTuple):
@@ -110,11 +120,14 @@ class Op(NamedTuple):
     forward: "Op | None" = None
     """The op of which it is the gradient, whose outputs it may be given."""
     main_input: str = "x"
-    """What its main input is, for the user. Any but x is that output of `forward`."""
+    """What its main input is, for the user. With a `forward`, any but x is an output of that."""
     probe_shape: Shape = (8, 768)
     layout_only: bool = False
     """It moves values and computes none."""
     longer: Longer | None = None
+    formula: "Formula | None" = None
+    group: str = "Other ops"
+    """Its heading in the help."""
 
     def result(self, outputs: Mapping[str, Any]) -> Any:
         """What its function returns."""

@@ -12,6 +12,8 @@ from tensorop_cli.ops.normalise.results import Normalized as Normalized
 from tensorop_cli.ops.normalise.results import RmsGradients as RmsGradients
 from tensorop_cli.ops.normalise.results import RmsNormalized as RmsNormalized
 from tensorop_cli.ops.normalise.results import TrackedNormalized as TrackedNormalized
+from tensorop_cli.ops.transformer.attention import Attended as Attended
+from tensorop_cli.ops.transformer.attention import AttentionGradients as AttentionGradients
 
 class _OnGpu(Protocol):
     @property
@@ -301,6 +303,117 @@ def normalize(
 ) -> _Array:
     """Divide by the p-norm over any axes.
     y = x / max(norm(x, p), eps)."""
+
+def attention(
+    x: _Array | ArrayLike,
+    *,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    sinks: Any = None,
+    causal: bool = False,
+    align: Literal["top-left", "bottom-right"] = "top-left",
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    format: Literal["bhsd", "bshd"] = "bhsd",
+    precision: DTypeLike | None = None,
+    **options: Unpack[_Options],
+) -> Attended[_Array]:
+    """Scaled dot-product attention, with masks and shared heads.
+    y = softmax(scale * q @ k^T + mask) @ v. A query that sees no key gives zeros."""
+
+def attention_backward(
+    x: _Array | ArrayLike,
+    *,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    sinks: Any = None,
+    dy: Any,
+    causal: bool = False,
+    align: Literal["top-left", "bottom-right"] = "top-left",
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    format: Literal["bhsd", "bshd"] = "bhsd",
+    precision: DTypeLike | None = None,
+    **options: Unpack[_Options],
+) -> AttentionGradients[_Array]:
+    """The gradients of attention."""
+
+def rope(
+    x: _Array | ArrayLike,
+    *,
+    positions: Any = None,
+    cos: Any = None,
+    sin: Any = None,
+    theta: float | None = None,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    format: Literal["bhsd", "bshd"] = "bhsd",
+    **options: Unpack[_Options],
+) -> _Array:
+    """Turn pairs of elements by their token's position.
+    Pair i turns by position * theta ** (-2i / d), where d is the rotary width."""
+
+def matmul(
+    x: _Array | ArrayLike,
+    *,
+    weight: Any,
+    bias: Any = None,
+    x_scale: Any = None,
+    weight_scale: Any = None,
+    weight_zero: Any = None,
+    transposed: bool = False,
+    precision: DTypeLike | None = None,
+    **options: Unpack[_Options],
+) -> _Array:
+    """Multiply matrices, which may be quantised in blocks.
+    y = x @ weight + bias, where a code's value is (code - zero) * scale."""
+
+def gelu(
+    x: _Array | ArrayLike,
+    *,
+    up: Any = None,
+    approximate: Literal["none", "tanh"] = "none",
+    **options: Unpack[_Options],
+) -> _Array:
+    """The Gaussian error linear unit.
+    y = 0.5 * x * (1 + erf(x / sqrt(2))) * up."""
+
+def silu(x: _Array | ArrayLike, *, up: Any = None, **options: Unpack[_Options]) -> _Array:
+    """The sigmoid linear unit.
+    y = x * sigmoid(x) * up."""
+
+def cross_entropy(
+    x: _Array | ArrayLike,
+    *,
+    target: Any,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    reduction: Literal["none", "mean", "sum"] = "mean",
+    dim: int | None = None,
+    **options: Unpack[_Options],
+) -> _Array:
+    """The loss of logits against the right classes.
+    loss = log(sum(exp(x))) - x[target]."""
+
+def cross_entropy_backward(
+    x: _Array | ArrayLike,
+    *,
+    target: Any,
+    dy: Any = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    reduction: Literal["none", "mean", "sum"] = "mean",
+    dim: int | None = None,
+    **options: Unpack[_Options],
+) -> _Array:
+    """The gradient of cross-entropy.
+    dx = (softmax(x) - onehot(target)) * dy."""
 
 def broadcast(
     x: _Array | ArrayLike,

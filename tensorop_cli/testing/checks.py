@@ -105,7 +105,9 @@ def _check_op(
 ) -> CheckReport:
     with errors_in_keywords():
         op = find_op(name)
-        if limits["precision"] is not None:
+        if PRECISION in op.params:
+            keywords = {**keywords, PRECISION.name: limits["precision"]}
+        elif limits["precision"] is not None:
             raise InputError(f"{op.name} has no product of matrices, so takes no precision")
         refuse_unknown(function, keywords, (*keywords_of(op), "threads", "memory"))
         step, settings = Step.read(op, keywords), Settings.read(keywords)

@@ -14,7 +14,8 @@ from tensorop_cli.store.reader import Listing, Reader
 from tensorop_cli.tensors.tensor import Tensor
 from tensorop_cli.tracing.trace import LayerCall, Recorded, Trace
 
-_SIDES = tuple(dict.fromkeys(side.name for op in OPS.values() for side in op.inputs))
+# A formula's inputs have the names of layers: k, v, up.
+_SIDES = tuple(dict.fromkeys(s.name for op in OPS.values() if not op.formula for s in op.inputs))
 _ROLES = ("input", "output", *_SIDES)
 _USUAL_ENDS = {"input": "input|in|x", "output": "output|out|y"} | {name: name for name in _SIDES}
 _USUAL = [

@@ -28,6 +28,7 @@ from tensorop_cli.verification.op_job import VerifyJob
 from tensorop_cli.verification.saving import check_output, command_line, write_failure
 from tensorop_cli.verification.signature import Signature, bind_by_name
 from tensorop_cli.verification.trials import Trial, Trials
+from tensorop_cli.verification.views import View
 
 
 def run_op_verify(job: VerifyJob, progress: Progress | None = None) -> Result[Verified]:
@@ -64,10 +65,10 @@ class _OpSpecification:
     def planned(self, dtype: DType) -> list[Trial]:
         return self._trials.planned(dtype, FRAMEWORKS[self._job.hunt.framework].has_views)
 
-    def question(self, trial: Trial) -> "_OpQuestion":
+    def question(self, trial: Trial) -> "OpQuestion":
         inferred, tensors, params = self._trials.inputs(trial)
         call = KernelCall(tensors, params, self._binding, tuple(inferred.inference.outputs))
-        return _OpQuestion(call, inferred, self._job, self.warnings)
+        return OpQuestion(call, inferred, self._job, self.warnings)
 
     def axes(self, trial: Trial) -> int:
         return len(trial.shape)
@@ -78,21 +79,32 @@ class _OpSpecification:
         return filter(self._trials.fits, (trial._replace(shape=shape) for shape in shapes))
 
     def save(self, trial: Trial, attempt: Attempt) -> Saved | None:
-        job = self._job
-        if job.output is None:
-            return None
-        inputs, gots = write_failure(
-            attempt, trial.view, job.output, job.force, self.title, self._runtime, self.warnings
-        )
-        first = [self.title]
-        for name, ref in inputs.items():
-            first += [flag_of(name)] * (name != "x") + [ref]
-        last = [word for name, ref in gots.items() for word in ("--check", f"{name}={ref}")]
-        flags = {**trial.params, **job.tolerance._asdict()}
-        return Saved(job.output, command_line(first, flags, last))
+        job, runtime = self._job, self._runtime
+        return saved_failure(job, attempt, trial.view, trial.params, runtime, self.warnings)
 
 
-class _OpQuestion(NamedTuple):
+def saved_failure(
+    job: VerifyJob,
+    attempt: Attempt,
+    view: tuple[str, View] | None,
+    params: Mapping[str, object],
+    runtime: Runtime,
+    warnings: dict[str, None],
+) -> Saved | None:
+    if job.output is None:
+        return None
+    inputs, gots = write_failure(
+        attempt, view, job.output, job.force, job.op.name, runtime, warnings
+    )
+    first = [job.op.name]
+    for name, ref in inputs.items():
+        first += [flag_of(name)] * (name != "x") + [ref]
+    last = [word for name, ref in gots.items() for word in ("--check", f"{name}={ref}")]
+    flags = {**params, **job.tolerance._asdict()}
+    return Saved(job.output, command_line(first, flags, last))
+
+
+class OpQuestion(NamedTuple):
     call: KernelCall
     inferred: InferredStep
     job: VerifyJob

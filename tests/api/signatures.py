@@ -10,6 +10,7 @@ from tensorop_cli.ops.step import LIKE
 
 PATH = Path(ops.__file__).with_name("signatures.pyi")
 TYPES = {"INT": "int", "NUMBER": "float", "": "bool", "SHAPE": "_Sizes", "AXES": "_Sizes"}
+TYPES["DTYPE"] = "DTypeLike"
 
 HEAD = """\
 # Written by tests/api/signatures.py from the declarations. Do not edit.

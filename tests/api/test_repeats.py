@@ -58,7 +58,9 @@ def seen_first(name, x, keywords):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.layout_only])
+@pytest.mark.parametrize(
+    "name", [name for name, op in OPS.items() if not (op.layout_only or op.formula)]
+)
 def test_every_sample_gives_the_same_bits(name, dtype, whole_runs):
     function, random, spared = function_for(OPS[name]), np.random.default_rng(1), 0
     positive = {side.name for side in OPS[name].inputs if side.non_negative}

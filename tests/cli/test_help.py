@@ -51,6 +51,7 @@ def test_the_example_of_an_op_runs(cli, name):
     shapes = {"x": (32, 32), "dy": (32, 32), "w": 32, "b": 32, "bias": 768, "nchw": (1, 2, 3, 4)}
     for file, shape in {**shapes, "output": (32, 32)}.items():
         np.save(file, np.ones(shape, np.float32))
+    np.save("target", np.arange(32))
     outcome = cli(*example_in(cli(name, "--help").stdout))
     assert outcome.code == 0, outcome.stderr
 

@@ -10,6 +10,7 @@ import numpy as np
 from tensorop_cli.ops import OPS
 
 OPTIONAL = {"h5py", "hdf5plugin", "ml_dtypes", "dask", "distributed", "zarr", "cupy", "matplotlib"}
+OPTIONAL |= {"scipy", "threadpoolctl"}
 
 ON_LAYOUTS = [
     "layernorm f32[8,768] --weight f32[768] --bias f32[768]",
@@ -28,6 +29,14 @@ ON_LAYOUTS = [
     "logsoftmax f32[8,768] --dim 0",
     "softmax-backward f32[8,768] --dy f32[8,768]",
     "logsoftmax-backward f32[?,768] --dy f32[8,?]",
+    "attention bf16[?,32,2048,128] --k bf16[1,8,?,128] --v bf16[...] --causal",
+    "attention-backward f32[8,16] --k f32[9,16] --v f32[9,4] --dy f32[8,4]",
+    "rope f16[2,?,8,64] --format bshd",
+    "matmul f32[...] --weight i8[512,64] --weight-scale f32[4,64]",
+    "gelu f32[8,768] --up f32[8,?]",
+    "silu f32[...]",
+    "cross-entropy bf16[?,50257] --target i64[8]",
+    "cross-entropy-backward f32[2,8,100] --target i64[2,8]",
     "broadcast '{2(3),3(1) Float32}' --to-from i64[3]",
     "reshape f32[1,32,12,64]:(24576,64,2048,1) --to 1,32,768",
     "permute f32[4,6][::-1] --dims 1,0",

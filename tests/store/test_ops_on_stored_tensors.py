@@ -118,6 +118,7 @@ def outputs(cli, *argv):
 
 def test_every_op_is_here():
     arithmetic = {op for op, _ in ARITHMETIC + ONE_OUTPUT}
+    arithmetic |= {name for name, op in OPS.items() if op.formula}  # These have their own tests.
     assert arithmetic | {move.split()[0] for move in MOVES} == set(OPS)
 
 

@@ -15,7 +15,7 @@ from tensorop_cli.core.errors import InputError, TensorOpError
 from tensorop_cli.core.text import format_list
 from tensorop_cli.formats.base.format import Target
 from tensorop_cli.jobs.job import Job, OpJob
-from tensorop_cli.ops import OPS
+from tensorop_cli.ops import OPS, is_op
 from tensorop_cli.store.references import possible_paths
 from tensorop_cli.store.targets import is_stream, resolve_targets
 
@@ -63,7 +63,7 @@ def _printing(given: Given, subject: str) -> Printing:
 
 def _command_of(words: Sequence[str]) -> str:
     command = words[0] if words else ""
-    if command not in _COMMANDS:
+    if command not in _COMMANDS and not is_op(command):
         near = [] if command in NAMES else get_close_matches(command, _COMMANDS, 1)
         choices = format_list(("an op", "chain", *_TOOLS), "or")
         hint = f"Did you mean {near[0]}?" if near else f"Start the line with {choices}."

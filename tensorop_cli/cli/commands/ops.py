@@ -28,7 +28,7 @@ from tensorop_cli.jobs.job import OpJob
 from tensorop_cli.jobs.op_result import OpRun
 from tensorop_cli.jobs.result import Result
 from tensorop_cli.jobs.run_op import run_op
-from tensorop_cli.ops import OPS
+from tensorop_cli.ops import OPS, is_op
 from tensorop_cli.ops.op import Op
 from tensorop_cli.ops.step import LIKE, OUT_DTYPE, Step
 
@@ -53,7 +53,7 @@ _REPEAT = Param(
 def op_command(op: Op) -> Command:
     flags = [*_step_flags(op), *_job_flags(format_list(op.outputs))]
     x = argument("x", op.main_input.upper(), _X_HELP)
-    parser = make_parser(op.name, op.summary, op.example, [x, *flags], "Ops")
+    parser = make_parser(op.name, op.summary, op.example, [x, *flags], op.group)
     return Command(parser, partial(_run, op.name))
 
 
@@ -138,7 +138,7 @@ def parse_step(text: str) -> tuple[Op, Given]:
         name, *words = shlex.split(text) or [""]
     except ValueError as error:
         raise InputError(str(error).lower(), "Pair its quotes.") from None
-    if name not in OPS:
+    if not is_op(name):
         raise InputError(f"{name!r} is not an op", f"Start a step with {format_list(OPS, 'or')}.")
     try:
         return OPS[name], parse(_step_parser(name), words)
@@ -164,7 +164,6 @@ CHAIN = Command(
             option(OUT_DTYPE),
             *_job_flags("the last step's outputs"),
         ],
-        "Ops",
     ),
     partial(_run, "chain"),
 )

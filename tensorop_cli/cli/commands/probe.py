@@ -23,6 +23,7 @@ from tensorop_cli.jobs.result import Result
 from tensorop_cli.ops import OPS, find_op
 from tensorop_cli.ops.op import Op
 from tensorop_cli.ops.step import LIKE, Step
+from tensorop_cli.reference.params import PRECISION
 
 _SHAPE = Param("shape", integers, "SHAPE", "Of x. Default: one that suits the op.")
 _DTYPE = Param("dtype", float_dtype, "DTYPE", "That the kernel reads and writes.", FLOAT32)
@@ -30,7 +31,7 @@ _AFFINE = Param("affine", bool, "", "Write the op's optional inputs too. Default
 _WITH = Param("with", str, "INPUTS", "Further inputs to write, such as residual,dsum.", "")
 _OUTPUT = Param("output", str, "REF", "The container or group to write.", "probes.h5")
 _RESULTS = Param("results", str, "FILE", "Where the commands expect the results.", "results.h5")
-OP_PARAMS = {param.name: param for op in reversed(OPS.values()) for param in op.params}
+OP_PARAMS = {p.name: p for op in reversed(OPS.values()) for p in op.params if p is not PRECISION}
 
 
 def _run(given: Given, progress: Progress | None) -> Result[Any]:
@@ -38,10 +39,12 @@ def _run(given: Given, progress: Progress | None) -> Result[Any]:
 
     op = op_of(given)
     step = Step.read(op, given | dict.fromkeys(_needed_sides(given, op), ""))
-    dtype, shape = _DTYPE.value(given["dtype"]), _shape_of(given, op)
-    check_limits(dtype, shape)
+    dtype, shape = _DTYPE.value(given["dtype"]), _shape_of(given)
+    check_limits(dtype, shape or ())
     typed = {
-        each.name: given[each.name] for each in (*op.params, LIKE) if given[each.name] is not None
+        each.name: given[each.name]
+        for each in (*op.params, LIKE)
+        if given.get(each.name) is not None
     }
     sides, output, results = (each.value(given[each.name]) for each in (_AFFINE, _OUTPUT, _RESULTS))
     settings = Settings.read(given)
@@ -69,11 +72,9 @@ def _needed_sides(given: Given, op: Op) -> list[str]:
     return [*asked, *(side.name for side in op.inputs if side.required)]
 
 
-def _shape_of(given: Given, op: Op) -> Shape:
+def _shape_of(given: Given) -> Shape | None:
     shape: Shape | None = _SHAPE.value(given["shape"])
-    if shape is None:
-        return op.probe_shape
-    if min(shape, default=1) < 1:
+    if shape and min(shape) < 1:
         raise InputError(f"--shape {format_shape(shape)} holds no values", "Give sizes from 1 up.")
     return shape
 

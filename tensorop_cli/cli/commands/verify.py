@@ -106,7 +106,16 @@ def hunt_job(given: Given, kernel: Callable[..., Any] | str, framework: str = "n
 
 def run_verify(given: Given, progress: Progress | None) -> Result[Verified]:
     """`given` has Python's values for inputs, sizes, params and variants, and else the flags'."""
-    if isinstance(given["op"], str) and ":" not in given["op"]:
+    is_op = isinstance(given["op"], str) and ":" not in given["op"]
+    if is_op and (op := op_of(given)).formula:
+        from tensorop_cli.verification.arguments import read_sizes
+        from tensorop_cli.verification.formula_run import run_formula_verify
+
+        stated = {"precision": given["precision"]} if PRECISION in op.params else {}
+        job = _op_job(given | dict.fromkeys(("sizes", *stated)))
+        job = job._replace(fixed={**job.fixed, **{name: v for name, v in stated.items() if v}})
+        return run_formula_verify(job, read_sizes(given["sizes"]), progress)
+    if is_op:
         from tensorop_cli.verification.run import run_op_verify
 
         return run_op_verify(_op_job(given), progress)

@@ -12,7 +12,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tensorop_cli.core.errors import MachineError, TensorOpError, as_error
-from tensorop_cli.core.layout import Layout, operand_box
+from tensorop_cli.core.layout import Layout, box_shape, whole_box
 from tensorop_cli.engine.backends.choice import open_backend
 from tensorop_cli.engine.executors.cluster import Cluster, Stamp, stamp_of
 from tensorop_cli.engine.plan import BUDGET_SHARES, Plan
@@ -126,8 +126,8 @@ class DaskExecutor:
             if tensor.storage in self._shared:
                 shared[name] = self._shared[tensor.storage], tensor.layout
                 continue
-            shape = bound.work.inputs[name].shape
-            tiles = {tensor.tile(operand_box(shape, task.box)) for task in tasks}
+            operand = bound.work.inputs[name]
+            tiles = {tensor.tile(operand.box(task.box)) for task in tasks}
             sent = _SentTiles({tile.layout: tile.load() for tile in tiles})
             inputs[name] = Tensor(sent, tensor.layout)
         outputs = {
@@ -143,16 +143,23 @@ class DaskExecutor:
     def _sent_bytes(self, bound: BoundPass) -> int:
         """Of one tile, both ways."""
         work, step, tile = bound.work, bound.step, self._plan.tile
-        inputs = [bound.inputs[name] for name in step.reads]
-        outputs = [each for name in step.writes for each in bound.outputs.get(name, ())]
-        layouts = [each.layout for each in inputs if each.storage not in self._shared]
-        layouts += [each.layout for each in outputs if not _is_shared(each)]
-        parts = [(layout.shape, layout.dtype.itemsize) for layout in layouts]
+        parts = [
+            (work.inputs[name], bound.inputs[name].layout.dtype.itemsize)
+            for name in step.reads
+            if bound.inputs[name].storage not in self._shared
+        ]
+        parts += [
+            (work.outputs[name], each.layout.dtype.itemsize)
+            for name in step.writes
+            for each in bound.outputs.get(name, ())
+            if not _is_shared(each)
+        ]
         # Shares of sums, and partial statistics, are a few float64 arrays each.
-        parts += [(work.outputs[name].shape, 16) for name in bound.returned]
+        parts += [(work.outputs[name], 16) for name in bound.returned]
+        total = sum(size * prod(box_shape(each.box(whole_box(tile)))) for each, size in parts)
         if len(self._plan.passes) > 1 or step.merge is not None:
-            parts.append((tuple(1 if a in work.reduced else n for a, n in enumerate(tile)), 64))
-        return 1024 + sum(size * prod(map(min, shape, tile)) for shape, size in parts)
+            total += 64 * prod(n for axis, n in enumerate(tile) if axis not in work.reduced)
+        return 1024 + total
 
 
 def _groups(tasks: Iterable[TileTask], calls: int, most: int) -> Iterator[list[TileTask]]:

@@ -12,11 +12,11 @@ from tensorop_cli.engine.work import Arrays, Operand, Pass, State, Tile, Work
 from tensorop_cli.ops.normalise.kernels.extremes import standardised
 from tensorop_cli.ops.normalise.kernels.interface import (
     AffineGradients,
-    Formula,
     Frame,
     GradientSums,
     Moments,
     NormaliseKernel,
+    RowFormula,
     SkipTiles,
     StatisticsOut,
 )
@@ -37,7 +37,7 @@ _ARRAY_TILE_ELEMENTS = 1 << 16
 class Normalisation:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.units = recipe, recipe.units
-        self.how = Formula(recipe.eps, recipe.centred)
+        self.how = RowFormula(recipe.eps, recipe.centred)
         self.dtypes = {**recipe.inputs, **recipe.outputs}
         self.statistics = tuple(name for name in ("mean", "rstd") if name in self.dtypes)
 

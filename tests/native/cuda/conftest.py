@@ -31,6 +31,7 @@ def standin(harness, monkeypatch):
     Machine.reset(harness)
     module = standin_cupy.new_module()
     monkeypatch.setitem(sys.modules, "cupy", module)
+    monkeypatch.setitem(sys.modules, "cupyx.scipy.special", standin_cupy.special_module())
     yield module
     programs.launcher_for.cache_clear()
 

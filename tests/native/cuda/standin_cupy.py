@@ -7,6 +7,7 @@ and a cast flushes float32's subnormal values to zero.
 
 import math
 import operator
+from importlib import import_module
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -17,8 +18,8 @@ from tensorop_cli.native.cuda import programs
 
 FUNCTIONS = ("abs", "exp2", "frexp", "full_like", "hypot", "isfinite", "isinf", "isnan", "ldexp")
 FUNCTIONS += ("log2", "maximum", "minimum", "ones_like", "sqrt", "where", "zeros", "zeros_like")
-FUNCTIONS += ("exp", "log1p")
-OPERATORS = ["add", "sub", "mul", "truediv", "pow", "and", "or"]
+FUNCTIONS += ("exp", "log1p", "log", "tanh", "sin", "cos", "arange", "repeat", "take_along_axis")
+OPERATORS = ["add", "sub", "mul", "truediv", "pow", "and", "or", "matmul"]
 SHARED_BYTES_UNASKED = 48 << 10
 
 
@@ -46,6 +47,8 @@ class ndarray:
         return (self[index] for index in range(self.shape[0]))
 
     def __getitem__(self, key):
+        if isinstance(key, ndarray):
+            return _computed(operator.getitem, self, key)
         key = key if isinstance(key, tuple) else (key,)
         return self._viewed(self._host[key if ... in key else (*key, ...)])
 
@@ -143,7 +146,7 @@ for _name in ("shape", "dtype", "strides", "size", "ndim", "itemsize", "nbytes")
 ndarray.flags = property(lambda self: SimpleNamespace(c_contiguous=self._host.flags.c_contiguous))
 for _name in ("sum", "max", "min", "any"):
     setattr(ndarray, _name, _on_gpu(getattr(np.ndarray, _name)))
-for _name in (*OPERATORS, "abs", "neg", "eq", "ne", "lt", "gt", "ge"):
+for _name in (*OPERATORS, "abs", "neg", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(ndarray, f"__{_name}__", _on_gpu(getattr(operator, f"__{_name}__")))
 for _name in OPERATORS:
     setattr(ndarray, f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")))
@@ -166,6 +169,19 @@ def ascontiguousarray(a):
 
 def broadcast_to(array, shape):
     return array._viewed(np.broadcast_to(array._host, shape))
+
+
+def swapaxes(array, first, second):
+    return array._viewed(array._host.swapaxes(first, second))
+
+
+def _joining(function):
+    return lambda arrays, axis: _computed(lambda *hosts: function(hosts, axis), *arrays)
+
+
+def special_module():
+    """For `sys.modules`, as `cupyx.scipy.special`."""
+    return SimpleNamespace(ndtr=_on_gpu(import_module("scipy.special").ndtr))
 
 
 class RawKernel:
@@ -208,8 +224,9 @@ def new_module():
     """A module to put in `sys.modules` as `cupy`."""
     cupy = ModuleType("cupy")
     vars(cupy).update({name: _on_gpu(getattr(np, name)) for name in FUNCTIONS})
-    for each in (ndarray, empty, asarray, ascontiguousarray, broadcast_to, RawKernel):
+    for each in (ndarray, empty, asarray, ascontiguousarray, broadcast_to, swapaxes, RawKernel):
         setattr(cupy, each.__name__, each)
+    cupy.stack, cupy.concatenate = _joining(np.stack), _joining(np.concatenate)
     cupy.__version__ = "14.0.0"
     cupy.cuda = SimpleNamespace(
         Device=device.Device,

@@ -21,10 +21,10 @@ from tensorop_cli.ops.normalise.kernels.extremes import distances, scale_and_shi
 from tensorop_cli.ops.normalise.kernels.interface import (
     NO_SKIP,
     AffineGradients,
-    Formula,
     Frame,
     GradientSums,
     Moments,
+    RowFormula,
     SkipTiles,
     StatisticsOut,
 )
@@ -60,7 +60,7 @@ class ArrayNormalise:
 
     def normalise(
         self,
-        how: Formula,
+        how: RowFormula,
         x: Array,
         weight: Array | None,
         bias: Array | None,
@@ -100,7 +100,7 @@ class ArrayNormalise:
 
     def backward(
         self,
-        how: Formula,
+        how: RowFormula,
         x: Array,
         dy: Array,
         weight: Array | None,

@@ -13,10 +13,10 @@ from tensorop_cli.native.device import TYPE_CODES
 from tensorop_cli.ops.normalise.kernels.interface import (
     NO_SKIP,
     AffineGradients,
-    Formula,
     Frame,
     GradientSums,
     Moments,
+    RowFormula,
     SkipTiles,
     StatisticsOut,
     frame_arrays,
@@ -56,12 +56,12 @@ class CpuNormalise:
     def moments(self, x: Array, centred: bool, skip: SkipTiles = NO_SKIP) -> Moments:
         shift, offset, m2 = np.empty((3, x.shape[0], x.shape[2]))
         arrays = {"residual": skip.residual, "shift": shift, "offset": offset, "m2": m2}
-        self._run("moments", Formula(0.0, centred), x, **arrays)
+        self._run("moments", RowFormula(0.0, centred), x, **arrays)
         return Moments(unit_size(x), shift, offset, m2)
 
     def normalise(
         self,
-        how: Formula,
+        how: RowFormula,
         x: Array,
         weight: Array | None,
         bias: Array | None,
@@ -84,12 +84,12 @@ class CpuNormalise:
     ) -> GradientSums:
         g, gh = np.empty((2, x.shape[0], x.shape[2]))
         arrays = frame_arrays(frame) | _zeroed(affine) | {"sum_g": g, "sum_gh": gh} | skip._asdict()
-        self._run("gradient_sums", Formula(0.0, True), x, dy=dy, weight=weight, **arrays)
+        self._run("gradient_sums", RowFormula(0.0, True), x, dy=dy, weight=weight, **arrays)
         return GradientSums(unit_size(x), g, gh)
 
     def backward(
         self,
-        how: Formula,
+        how: RowFormula,
         x: Array,
         dy: Array,
         weight: Array | None,
@@ -106,7 +106,7 @@ class CpuNormalise:
             self._run("backward", how, x, sums.elements, **arrays, sum_g=sums.g, sum_gh=sums.gh)
 
     def _run(
-        self, name: str, how: Formula, x: Array, elements: int = 0, /, **arrays: Array | None
+        self, name: str, how: RowFormula, x: Array, elements: int = 0, /, **arrays: Array | None
     ) -> None:
         given = {name: array for name, array in arrays.items() if array is not None}
         if x.shape[1] == 1 and given.keys().isdisjoint(("weight", "bias", "residual")):

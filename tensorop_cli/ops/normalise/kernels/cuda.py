@@ -12,17 +12,17 @@ from tensorop_cli.native.device import TYPE_CODES
 from tensorop_cli.ops.normalise.kernels.interface import (
     NO_SKIP,
     AffineGradients,
-    Formula,
     Frame,
     GradientSums,
     Moments,
+    RowFormula,
     SkipTiles,
     StatisticsOut,
     frame_arrays,
     unit_size,
 )
 
-_ANY = Formula(0.0, True)
+_ANY = RowFormula(0.0, True)
 
 
 class CudaNormalise:
@@ -34,12 +34,12 @@ class CudaNormalise:
         self._empty, self._reduced = device.empty, device.reduced
 
     def moments(self, x: Array, centred: bool, skip: SkipTiles = NO_SKIP) -> Moments:
-        shift, offset, m2, _ = self._measured(Formula(0.0, centred), x, StatisticsOut(), skip)
+        shift, offset, m2, _ = self._measured(RowFormula(0.0, centred), x, StatisticsOut(), skip)
         return Moments(unit_size(x), shift, offset, m2)
 
     def normalise(
         self,
-        how: Formula,
+        how: RowFormula,
         x: Array,
         weight: Array | None,
         bias: Array | None,
@@ -74,7 +74,7 @@ class CudaNormalise:
 
     def backward(
         self,
-        how: Formula,
+        how: RowFormula,
         x: Array,
         dy: Array,
         weight: Array | None,
@@ -99,12 +99,14 @@ class CudaNormalise:
     def _split(self, x: Array, skip: SkipTiles, backward: bool) -> Launch:
         return launches.split_launch(x.shape, x.itemsize, backward, self._limits, _read_of(skip))
 
-    def _frame(self, how: Formula, x: Array, statistics: StatisticsOut, skip: SkipTiles) -> Frame:
+    def _frame(
+        self, how: RowFormula, x: Array, statistics: StatisticsOut, skip: SkipTiles
+    ) -> Frame:
         shift, offset, _, gain = self._measured(how, x, statistics, skip)
         return Frame(shift, offset, gain)
 
     def _measured(
-        self, how: Formula, x: Array, statistics: StatisticsOut, skip: SkipTiles
+        self, how: RowFormula, x: Array, statistics: StatisticsOut, skip: SkipTiles
     ) -> Array:
         """Each unit's shift, offset, m2 and gain. Writes `statistics`."""
         launch = self._split(x, SkipTiles(skip.residual), backward=False)
@@ -119,7 +121,7 @@ class CudaNormalise:
     def _run(
         self,
         launch: Launch,
-        how: Formula,
+        how: RowFormula,
         arrays: dict[str, Array | None],
         elements: int | None = None,
     ) -> None:
@@ -135,7 +137,7 @@ class CudaNormalise:
     def _run_summing(
         self,
         launch: Launch,
-        how: Formula,
+        how: RowFormula,
         arrays: dict[str, Array | None],
         affine: AffineGradients,
     ) -> None:
@@ -147,7 +149,7 @@ class CudaNormalise:
             self._reduced("Signed", shares[name], FLOAT64, target=target)
 
 
-def _constants(how: Formula, x: Array, elements: int | None = None) -> dict[str, Any]:
+def _constants(how: RowFormula, x: Array, elements: int | None = None) -> dict[str, Any]:
     share = 1 / (elements or unit_size(x))
     wide = x.itemsize == FLOAT64.itemsize
     return {"centred": how.centred, "wide_statistics": wide, "eps": how.eps, "share": share}

@@ -79,7 +79,7 @@ class SkipTiles(NamedTuple):
 NO_SKIP = SkipTiles()
 
 
-class Formula(NamedTuple):
+class RowFormula(NamedTuple):
     """RMSNorm is the normalisation that is not centred: its mean, and `mean(g)`, count as 0."""
 
     eps: float
@@ -97,7 +97,7 @@ class NormaliseKernel(Protocol):
 
     def normalise(
         self,
-        how: Formula,
+        how: RowFormula,
         x: Array,
         weight: Array | None,
         bias: Array | None,
@@ -121,7 +121,7 @@ class NormaliseKernel(Protocol):
 
     def backward(
         self,
-        how: Formula,
+        how: RowFormula,
         x: Array,
         dy: Array,
         weight: Array | None,
