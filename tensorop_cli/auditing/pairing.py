@@ -18,6 +18,10 @@ class Pairing(NamedTuple):
     """In both directions."""
     unused: list[RenameRule]
 
+    @classmethod
+    def alone(cls, port: Trace) -> "Pairing":
+        return cls(port, port._replace(calls=[], top=[]), {}, [])
+
     @property
     def guide(self) -> Trace:
         """The one that knows more of the order and the nesting of the calls."""

@@ -34,7 +34,7 @@ class Precision:
         if not (stored.is_float and want.layout.dtype.is_float and (not drift or drift.plain)):
             return None
         held, wanted = _narrowest(got), want.layout.dtype
-        if held.bits.digits >= wanted.bits.digits or self._is_meant(held):
+        if held.bits.digits >= wanted.bits.digits or self.is_meant(held):
             return None
         # A value that saturates, as a softmax may, fits a narrow dtype without losing anything.
         if drift and drift.balanced < held.bits.roundoff / 16:
@@ -76,7 +76,7 @@ class Precision:
             return not call.children
         return any(_narrowest(t).bits.digits <= _narrowest(outputs[0]).bits.digits for t in tables)
 
-    def _is_meant(self, dtype: DType) -> bool:
+    def is_meant(self, dtype: DType) -> bool:
         if dtype not in self._meant:
             self._meant[dtype] = (
                 bool(self._declared and self._declared.bits.digits <= dtype.bits.digits)

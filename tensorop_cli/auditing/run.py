@@ -10,7 +10,15 @@ from time import perf_counter
 
 import numpy as np
 
-from tensorop_cli.auditing.job import Audited, AuditedLayer, AuditJob, LayerVerdict, layer_title
+from tensorop_cli.auditing.job import (
+    Audited,
+    AuditedLayer,
+    AuditJob,
+    Findings,
+    LayerVerdict,
+    layer_title,
+    some_layers,
+)
 from tensorop_cli.auditing.pairing import Pairing, numbered, pair_calls, refuse_cut_short
 from tensorop_cli.auditing.plot import plot_drift
 from tensorop_cli.auditing.replay import Replayed, Replayer
@@ -33,28 +41,44 @@ def run_audit(job: AuditJob, progress: Progress | None = None) -> Result[Audited
         raise InputError(f"{'--plot' if job.plot else '--rename'} needs --against")
     if job.plot is not None:
         check_plot(job.plot, job.force)
+    if job.model is None and (job.weights is not None or job.inputs is not None or job.input_refs):
+        raise InputError(
+            f"{'--input' if job.weights is None else '--weights'} needs a live model as --against",
+            "Give --against FILE.py:FUNCTION, where the function returns the model.",
+        )
     with Reader(job.settings.memory) as reader, np.errstate(all="ignore"):
         port = _opened(job.trace, job, reader)
-        if job.against is None:
-            pairing = Pairing(port, port._replace(calls=[], top=[]), {}, [])
+        if job.model is None:
+            found = _by_drift(job, port, reader, progress)
         else:
-            pairing = pair_calls(port, _opened(job.against, job, reader), job.renames)
-        _assign_ops(job, pairing)
-        replays, done, total = _Replays(Replayer(job.settings)), count(1), len(pairing.guide.calls)
-        walk = Walk(
-            pairing, replays, job.precision, lambda: progress and progress(next(done), total)
-        )
-        layers, first = _layers(pairing, _with_results(pairing, walk, job.partial))
+            from tensorop_cli.auditing.live.run import audit_live
+
+            found = audit_live(job, port, reader, progress)
+    layers, first, missing, warnings, notes = found
+    if job.plot:
+        plot_drift(job.plot, layers, first)
+    timing, is_live = {"total_s": perf_counter() - start}, job.model is not None
+    audited = Audited(
+        job.trace, job.against, first, layers, missing, job.plot, timing, is_live, notes
+    )
+    return result("audit", audited, [*port.warnings, *warnings], first is None)
+
+
+def _by_drift(job: AuditJob, port: Trace, reader: Reader, progress: Progress | None) -> Findings:
+    if job.against is None:
+        pairing = Pairing.alone(port)
+    else:
+        pairing = pair_calls(port, _opened(job.against, job, reader), job.renames)
+    _assign_ops(job, pairing)
+    replays, done, total = _Replays(Replayer(job.settings)), count(1), len(pairing.guide.calls)
+    walk = Walk(pairing, replays, job.precision, lambda: progress and progress(next(done), total))
+    layers, first = _layers(pairing, _with_results(pairing, walk, job.partial))
     if all(each.verdict == "unpaired" for each in layers):
         raise _nothing_judged(job, [*walk.unfit, *replays.warnings()])
     if job.against and not first and not job.partial:
         refuse_cut_short(pairing)
-    if job.plot:
-        plot_drift(job.plot, layers, first)
-    timing = {"total_s": perf_counter() - start}
-    found = Audited(job.trace, job.against, first, layers, pairing.missing, job.plot, timing)
     warnings = [*replays.warnings(), *(_warnings(pairing, walk, layers) if job.against else ())]
-    return result("audit", found, warnings, first is None)
+    return Findings(layers, first, pairing.missing, warnings)
 
 
 class _Replays:
@@ -105,7 +129,7 @@ class _Replays:
         return not found.causes or (was_right and can_blame)
 
     def warnings(self) -> list[str]:
-        return [f"{_some(layers)} not replayed: {why}" for why, layers in self._left.items()]
+        return [f"{some_layers(layers)} not replayed: {why}" for why, layers in self._left.items()]
 
 
 def _opened(ref: str, job: AuditJob, reader: Reader) -> Trace:
@@ -187,7 +211,9 @@ def _warnings(pairing: Pairing, walk: Walk, layers: list[AuditedLayer]) -> list[
         found.append(f"{plural(len(walk.unfit), 'output')} not compared; {walk.unfit[0]}")
     if differing := [each for each in layers if each.differences and each.verdict != "fault"]:
         names = [layer_title(each.layer, each.call) for each in differing]
-        found.append(f"{_some(names)} right on this input, though {differing[0].differences[0]}")
+        found.append(
+            f"{some_layers(names)} right on this input, though {differing[0].differences[0]}"
+        )
     if not walk.compared_inputs:
         found.append("the model's inputs are not in both runs, so are assumed to be the same")
     if not pairing.guide.is_ordered:
@@ -206,8 +232,3 @@ def _nothing_judged(job: AuditJob, reasons: list[str]) -> InputError:
         f"no layer of {job.trace} can be replayed{why}",
         "Give a reference with --against, or say what some layers compute with --op.",
     )
-
-
-def _some(layers: list[str]) -> str:
-    others = len(layers) - 1
-    return f"{layers[0]} and {plural(others, 'other')} are" if others else f"{layers[0]} is"

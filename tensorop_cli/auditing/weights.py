@@ -10,7 +10,7 @@ from tensorop_cli.core.views import permuted
 from tensorop_cli.ops.step import Step
 from tensorop_cli.tracing.trace import LayerCall, Recordings
 
-_WEIGHTS_FIX = "see how this layer's weights are converted and loaded"
+WEIGHTS_FIX = "see how this layer's weights are converted and loaded"
 
 
 def parameter_differences(own: Step, right: Step) -> Iterator[Cause]:
@@ -38,7 +38,7 @@ def weight_differences(own: Recordings, right: Recordings) -> Iterator[Cause]:
             shapes = [format_shape(each.layout.shape) for each in (got, want)]
             if shapes[0] != shapes[1]:
                 evidence = f"{name} is {shapes[0]}, and {shapes[1]} in the reference"
-                yield Cause("weights-differ", evidence, _WEIGHTS_FIX)
+                yield Cause("weights-differ", evidence, WEIGHTS_FIX)
         elif not is_rounding(drift := drift_of(*pair)) and drift.dtype:
             is_square = len(got.layout.shape) == 2 and len(set(got.layout.shape)) == 1
             turned = is_square and aligned(got.view(permuted(got.layout, (1, 0))), want)
@@ -47,7 +47,7 @@ def weight_differences(own: Recordings, right: Recordings) -> Iterator[Cause]:
                 yield Cause("weight-transposed", evidence, "transpose it when it is loaded")
             else:
                 evidence = f"{name} is {format_share(drift.plain)} from the reference's"
-                yield Cause("weights-differ", evidence, _WEIGHTS_FIX)
+                yield Cause("weights-differ", evidence, WEIGHTS_FIX)
 
 
 def rounding_of_vectors(port: LayerCall, reference: LayerCall) -> float:

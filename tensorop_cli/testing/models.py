@@ -6,10 +6,15 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from tensorop_cli.api.keywords import errors_in_keywords
-from tensorop_cli.cli.commands.audit import audit_job
+from tensorop_cli.auditing.job import PRECISION, AuditJob
+from tensorop_cli.cli.commands.audit import layer_ops
+from tensorop_cli.cli.parsing import split_pairs
+from tensorop_cli.core.renames import RenameRule
+from tensorop_cli.engine.settings import Settings
 from tensorop_cli.testing.report import CheckReport
 
 _Path = str | os.PathLike[str]
+_Pairs = Mapping[str, str] | Sequence[str]
 
 
 def capture(
@@ -32,25 +37,46 @@ def capture(
 
 def audit(
     trace: _Path,
-    against: _Path | None = None,
+    against: Any = None,
     *,
-    rename: Mapping[str, str] | Sequence[str] = (),
-    keys: Mapping[str, str] | Sequence[str] = (),
-    ops: Mapping[str, str] | Sequence[str] = (),
+    inputs: Any = None,
+    weights: _Path | Mapping[str, Any] | None = None,
+    rename: _Pairs = (),
+    keys: _Pairs = (),
+    ops: _Pairs = (),
     precision: Any = None,
     partial: bool = False,
     plot: _Path | None = None,
     force: bool = False,
 ) -> CheckReport:
-    """As `tensorop audit`. `rename`, `keys` and `ops` hold what its repeatable flags would."""
+    """As `tensorop audit`. `against` is a torch.nn.Module, or the path of its trace.
+
+    `inputs` are the module's keywords, or a tuple of its arguments, unless the trace holds them.
+    `weights` are the port's own. `rename`, `keys` and `ops` hold what the repeatable flags would.
+    """
     from tensorop_cli.auditing.run import run_audit
 
-    paths = {"trace": trace, "against": against, "plot": plot}
-    given: dict[str, Any] = {name: each and os.fspath(each) for name, each in paths.items()}
-    for name, pairs in {"rename": rename, "key": keys, "op": ops}.items():
-        if isinstance(pairs, Mapping):
-            pairs = [f"{left}={right}" for left, right in pairs.items()]
-        given[name] = [pairs] if isinstance(pairs, str) else pairs
+    is_live = not isinstance(against, str | os.PathLike | None)
     with errors_in_keywords():
-        job = audit_job(given | {"precision": precision, "partial": partial, "force": force})
+        job = AuditJob(
+            os.fspath(trace),
+            type(against).__name__ if is_live else against and os.fspath(against),
+            Settings.read({}),
+            list(map(RenameRule.parse, _texts(rename))),
+            split_pairs("--key", "ROLE=PATTERN", _texts(keys)),
+            layer_ops(_texts(ops)),
+            PRECISION.value(precision),
+            partial,
+            os.path.expanduser(plot) if plot else None,
+            force,
+            model=against if is_live else None,
+            inputs=inputs,
+            weights=os.fspath(weights) if isinstance(weights, os.PathLike) else weights,
+        )
         return CheckReport.of(run_audit(job))
+
+
+def _texts(given: _Pairs) -> Sequence[str]:
+    if isinstance(given, Mapping):
+        return [f"{left}={right}" for left, right in given.items()]
+    return [given] if isinstance(given, str) else given

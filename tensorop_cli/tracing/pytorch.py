@@ -1,13 +1,16 @@
 """Recording a PyTorch model's run through hooks on its modules."""
 
 import inspect
+import json
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import is_dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
+from traceback import walk_stack
 from typing import Any
 
 from tensorop_cli.api.arrays import as_tensor
@@ -21,15 +24,50 @@ from tensorop_cli.tensors.tensor import Tensor
 from tensorop_cli.tracing.writer import TraceWriter, corner_of, write_trace
 
 _DEEPEST = 6
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_COMPILED = "compiled code ran uncompiled, so the compiler's own kernels were not seen"
+_PLAIN = bool | int | float | str | None
 
 
 @contextmanager
 def record_module(
     model: Any, path: str, layers: Sequence[str | type], ops: Mapping[Any, Any]
 ) -> Iterator[None]:
+    with followable(model) as plain, _recording(plain, path, layers, ops, model is not plain):
+        yield
+
+
+@contextmanager
+def followable(model: Any) -> Iterator[Any]:
+    """The module behind any compiled wrapper. Within the block, compiled code runs as written."""
     if not hasattr(model, "named_modules"):
         raise InputError(f"model is a {type(model).__name__}, not a torch.nn.Module")
-    modules = dict(model.named_modules())
+    torch = sys.modules["torch"]
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError(
+                f"{name or 'the model'} is scripted or traced, so its layers cannot be seen",
+                "Give the module as it was before torch.jit, or export it to ONNX and capture that.",
+            )
+    with torch.compiler.set_stance("force_eager"):
+        yield getattr(model, "_orig_mod", model)
+
+
+def plain_name(name: str) -> str:
+    """Without the parts that torch.compile and checkpointing wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def modules_of(model: Any) -> dict[str, Any]:
+    """A wrapper gives way to the module within it."""
+    return {plain_name(name): module for name, module in model.named_modules()}
+
+
+@contextmanager
+def _recording(
+    model: Any, path: str, layers: Sequence[str | type], ops: Mapping[Any, Any], is_compiled: bool
+) -> Iterator[None]:
+    modules = modules_of(model)
     for wanted in (*layers, *ops):
         if not any(_fits(wanted, *each) for each in modules.items()):
             raise InputError(f"no module fits {wanted!r}", "model.named_modules() lists them.")
@@ -44,6 +82,13 @@ def record_module(
             raise InputError(
                 f"{path} was not written: the model raised an error, and did not finish"
             )
+        unseen = [_COMPILED] * (is_compiled or recorder.met_compiled)
+        if writer.count and len(modules) > 1 and recorder.layers_met == {""}:
+            unseen.append("no layer of the model was called, so only its own result is recorded")
+        if unseen and not writer.has_failed:
+            writer.note_unseen(unseen)
+    for each in unseen:
+        warnings.warn(each, stacklevel=5)
 
 
 class _Recorder:
@@ -54,9 +99,15 @@ class _Recorder:
     ) -> None:
         self._writer, self._layers, self._ops = writer, layers, ops
         self._running: list[tuple[Any, int, BaseException | None]] = []
-        self.failed = False
+        self.failed = self.met_compiled = False
+        self.layers_met = set[str]()
 
     def before(self, name: str, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        # Checkpointing runs layers again during the backward pass, and may stop them midway.
+        if sys.modules["torch"]._C._current_graph_task_id() >= 0:
+            return
+        self.layers_met.add(name)
+        self.met_compiled = self.met_compiled or _is_compiled(module)
         parent = self._running[-1][1] if self._running else None
         call = self._writer.begin(name, type(module).__name__, parent)
         self._running.append((module, call, sys.exception()))
@@ -64,8 +115,10 @@ class _Recorder:
         # The model's own inputs show whether two runs can be compared.
         if not is_chosen and parent is not None:
             return
-        inputs = _readable(_arrays_in("", _by_name(module, args, kwargs)))
-        self._writer.put(call, "inputs", inputs)
+        given = _by_name(module, args, kwargs)
+        self._writer.put(call, "inputs", inputs := _readable(arrays_in("", given)))
+        if parent is None:
+            self._writer.note(call, **_other_arguments(given | kwargs))
         if not is_chosen:
             return
         x = next(iter(inputs.values()), None)
@@ -121,22 +174,33 @@ def _by_name(module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[s
         return {**{str(number): each for number, each in enumerate(args)}, **kwargs}
 
 
+def _other_arguments(given: Mapping[str, Any]) -> dict[str, str]:
+    plain = {name: each for name, each in given.items() if isinstance(each, _PLAIN)}
+    left = (name for name in given if name not in plain and not isinstance(given[name], dict))
+    objects = [name for name in left if not any(arrays_in(name, given[name]))]
+    return {"arguments": json.dumps(plain), "objects": " ".join(objects)}
+
+
+def _is_compiled(module: Any) -> bool:
+    """Whether its code is, or that of a caller."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(None))
+    return hasattr(module.forward, "get_compiler_config") or "torch._dynamo.eval_frame" in callers
+
+
 def _likeness(module: Any) -> dict[str, str | int]:
     """What says whether a guess that held for one layer of a class must hold for another."""
-    plain = bool | int | float | str | None
-    settings = {name: each for name, each in vars(module).items() if isinstance(each, plain)}
+    settings = {name: each for name, each in vars(module).items() if isinstance(each, _PLAIN)}
     is_stock = str(getattr(module.forward, "__module__", "")).startswith("transformers.")
     return {"settings": repr(sorted(settings.items())), "is_stock": int(is_stock)}
 
 
 def _outputs_in(output: Any, is_models: bool) -> Iterator[tuple[str, Any]]:
     """A model may also give NumPy arrays, numbers, or an object of its own."""
-    owns = FRAMEWORKS["torch"].owns
-    found = list(_arrays_in("", (output,) if owns(output) else output))
+    found = list(named_outputs(output))
     if found or not is_models:
         yield from found
     elif hasattr(output, "__dict__"):
-        yield from _arrays_in("", vars(output))
+        yield from arrays_in("", vars(output))
     else:
         parts = output.items() if isinstance(output, Mapping) else None
         for name, part in parts or enumerate(output if isinstance(output, tuple) else (output,)):
@@ -144,7 +208,11 @@ def _outputs_in(output: Any, is_models: bool) -> Iterator[tuple[str, Any]]:
                 yield str(name), sys.modules["torch"].tensor(part)
 
 
-def _arrays_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def named_outputs(output: Any) -> Iterator[tuple[str, Any]]:
+    return arrays_in("", (output,) if FRAMEWORKS["torch"].owns(output) else output)
+
+
+def arrays_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if FRAMEWORKS["torch"].owns(value):
         yield name, value
         return
@@ -152,7 +220,7 @@ def _arrays_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any
         value = getattr(value, "__dict__", {})
     if isinstance(value, Mapping | tuple | list) and depth < _DEEPEST:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _arrays_in(f"{name}.{key}" if name else str(key), item, depth + 1)
+            yield from arrays_in(f"{name}.{key}" if name else str(key), item, depth + 1)
 
 
 def _corners(module: Any) -> Iterator[tuple[str, Any]]:

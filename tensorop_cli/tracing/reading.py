@@ -36,7 +36,9 @@ def read_trace(path: str, reader: Reader) -> Trace | None:
         if VERSION_ATTRIBUTE not in file.attrs:
             return None
         _refuse_unfit(path, file)
-        trace, depths = Trace(path, [], []), list[int]()
+        unseen = _text(file.attrs.get("unseen", "")).splitlines()
+        trace = Trace(path, [], [], warnings=[f"in {path}, {each}" for each in unseen])
+        depths = list[int]()
         for number, name in enumerate(sorted(file["calls"], key=int)):
             group = file["calls"][name]
             attributes = dict(group.attrs)
@@ -70,6 +72,8 @@ def _refuse_unfit(path: str, file: Any) -> None:
 def _call(path: str, reader: Reader, group: Any, attributes: dict[str, Any]) -> LayerCall:
     call = LayerCall(_text(attributes["layer"]), _text(attributes.get("kind", "")))
     call.returned = _text(attributes.get("returned", ""))
+    call.arguments = dict(json.loads(_text(attributes.get("arguments", "{}"))))
+    call.objects = _text(attributes.get("objects", "")).split()
     if "op" in attributes:
         if (op := _text(attributes["op"])) not in OPS:
             raise ValueError(f"{call.layer} has the op {op!r}, which tensorop does not know")

@@ -1,6 +1,6 @@
 """A run of a model, as an audit sees it."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,6 +49,10 @@ class LayerCall:
     children: "list[LayerCall]" = field(default_factory=list)
     returned: str = ""
     """The type of what it gave, if that held no tensor."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Of a call that no other made: its numbers, switches and text."""
+    objects: Sequence[str] = ()
+    """Likewise, the names of the arguments that could not be recorded, such as a cache."""
 
 
 def calls_within(calls: Iterable[LayerCall]) -> Iterator[LayerCall]:
@@ -66,3 +70,5 @@ class Trace(NamedTuple):
     """Those that no other made."""
     is_dump: bool = False
     is_ordered: bool = True
+    warnings: Sequence[str] = ()
+    """What its capture could not see."""

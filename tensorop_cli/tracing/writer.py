@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -80,6 +80,9 @@ class TraceWriter:
 
     def note(self, call: int, **attributes: str | int) -> None:
         self._calls[f"{call:06}"].attrs.update(attributes)
+
+    def note_unseen(self, sentences: Sequence[str]) -> None:
+        self._file.attrs["unseen"] = "\n".join(sentences)
 
     def describe(self, call: int, step: Step) -> None:
         """The step's side inputs are tensors."""

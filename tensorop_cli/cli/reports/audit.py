@@ -17,7 +17,9 @@ _ROWS = 6
 
 def report(found: Audited) -> Report:
     yield facts([*_lead(found), *_coverage(found)])
-    if drawn := [each for each in found.layers if each.drift is not None or each.causes]:
+    drawn = [each for each in found.layers if each.drift is not None or each.causes]
+    # In a replay no error is passed on, so there is no course to draw.
+    if drawn and not found.live:
         yield from _drawing(drawn, found.first_fault)
     if found.plot:
         yield ""
@@ -28,12 +30,14 @@ def _lead(found: Audited) -> Iterator[Fact]:
     if (first := found.first_fault) is None:
         drifts = [each.drift for each in found.layers if each.drift is not None]
         last = f"; the last is {format_share(drifts[-1])} from the reference's" if drifts else ""
-        yield verdict(True), "no layer is at fault" + last * any(drifts[-1:])
+        yield verdict(True), "no layer is at fault" + last * (any(drifts[-1:]) and not found.live)
         return
-    replayed = f", replayed as {first.op} on its own input" * bool(first.op)
+    replayed = f", replayed as {first.op} on its own input" * bool(first.op and not found.live)
     yield verdict(False), f"the first fault is in {_title(first)}{replayed}"
     for cause in first.causes:
         yield "cause", f"{cause.id}: {cause.evidence}"
+        if cause.source:
+            yield "at", str(cause.source)
         yield "fix", cause.fix
     if others := [each for each in found.layers if each.causes and each is not first]:
         named = [f"{_title(each)} ({each.causes[0].id})" for each in others]
@@ -45,7 +49,16 @@ def _coverage(found: Audited) -> Iterator[Fact]:
     words = {"ok": "ok", "fault": "at fault", "inherited": "inherited", "unpaired": "unpaired"}
     replayed = sum(bool(each.op) for each in found.layers)
     listed = format_list(f"{counts[key]:,} {word}" for key, word in words.items() if key in counts)
-    yield "layers", f"{listed}; {replayed:,} replayed"
+    if found.live:
+        yield "layers", f"{listed}; each by the reference's code, on the port's own inputs"
+    else:
+        yield "layers", f"{listed}; {replayed:,} replayed"
+    for note in found.notes:
+        yield "note", note
+    if costs := sorted((e.quantisation, _title(e)) for e in found.layers if e.quantisation):
+        usual, (most, layer) = costs[len(costs) // 2][0], costs[-1]
+        worst = f"at most {format_share(most)}, in {layer}"
+        yield "weights", f"quantisation moves a layer by about {format_share(usual)}, and {worst}"
     if found.missing:
         yield "missing", f"only the reference has {format_few(found.missing, _MOST_NAMED)}"
     hidden = [f"{name} in {count:,}" for name, count in found.not_shown.items()]
@@ -53,7 +66,8 @@ def _coverage(found: Audited) -> Iterator[Fact]:
     lines = [f"{format_list(hidden)} of {asked}"] if hidden else []
     limits = sorted(e.allowed for e in found.layers if e.allowed and e.verdict == "ok")
     if limits:
-        lines.append(f"elsewhere, a change of under about {format_share(limits[len(limits) // 2])}")
+        change = f"a change of under about {format_share(limits[len(limits) // 2])}"
+        lines.append(f"in any one layer, {change}" if found.live else f"elsewhere, {change}")
     if found.against is None and counts["unpaired"]:
         lines.append("anything in the unpaired layers, or in parameters and weights: use --against")
     for number, line in enumerate(lines):

@@ -1,0 +1,116 @@
+"""Differences that a port may have on purpose: quantised weights, and columns in another order."""
+
+from collections.abc import Sequence
+from statistics import median
+
+import numpy as np
+
+from tensorop_cli.auditing.job import QUANTISED, some_layers
+from tensorop_cli.auditing.live.blame import Ledger
+from tensorop_cli.auditing.live.causes import Failure
+from tensorop_cli.auditing.live.judge import Judge
+from tensorop_cli.auditing.live.port_weights import PortWeights
+from tensorop_cli.auditing.live.segments import OUTPUT, Segment, blocks_of, segment_of
+from tensorop_cli.auditing.live.sources import ALIKE
+from tensorop_cli.auditing.live.tape import Site
+from tensorop_cli.check.reordering import described
+from tensorop_cli.check.results import Cause
+from tensorop_cli.core.text import format_share
+
+_FEWEST_QUANTISED = 3
+_ENOUGH_TO_KNOW = 12
+_SPREAD = 3
+"""How many times the usual error quantisation may leave in one layer."""
+
+
+class Quantisation:
+    """Many layers with matrices that are all a little off, and by no common factor."""
+
+    def __init__(self) -> None:
+        self._off: dict[int, float] = {}
+        self._count = 0
+
+    def add(self, failure: Failure) -> None:
+        site, segment, outcome, _ = failure
+        if segment.matrices and any(node.kind == "product" for node in segment.nodes):
+            self._count += 1
+            if not outcome.match and site.distance < ALIKE and outcome.is_unbiased:
+                self._off[id(site)] = site.distance
+
+    def explains(self, site: Site, segment: Segment) -> bool:
+        """Once it is plain, later layers that are as far off need no replay."""
+        if len(self._off) < max(_ENOUGH_TO_KNOW, self._count / 2) or not segment.matrices:
+            return False
+        return 1 / _SPREAD < site.distance / median(self._off.values()) < _SPREAD
+
+    def settled(self, ledger: Ledger, failures: Sequence[Failure]) -> list[Failure]:
+        """Gives the failures that it does not explain."""
+        if len(self._off) < max(_FEWEST_QUANTISED, self._count / 3):
+            return list(failures)
+        usual, left = median(self._off.values()), []
+        evidence = (
+            f"the weights look quantised: {len(self._off):,} of {self._count:,} layers with "
+            f"matrices are off, by about {format_share(usual)}, so their code could not be judged"
+        )
+        fix = "pass --weights with the port's own: its GGUF file, or its dequantised state dict"
+        for each in failures:
+            is_near = each.site.distance < min(_SPREAD * usual, ALIKE) and each.outcome.is_unbiased
+            if each.segment.matrices and is_near:
+                ledger.blame(each, [Cause(QUANTISED, evidence, fix)])
+            else:
+                left.append(each)
+        return left
+
+
+def cost_of(site: Site, segment: Segment, weights: PortWeights) -> float:
+    """How far the port's weights move the result from that of the reference's."""
+    if segment.unknown:
+        return site.distance
+    error = size = 0.0
+    both = (
+        blocks_of(segment, of, None) for of in (weights.at(site), weights.reference.__getitem__)
+    )
+    for blocks in zip(*both, strict=True):
+        own, right = (np.nan_to_num(b.program.run()[OUTPUT] * 1.0, neginf=0) for b, _ in blocks)
+        error += float(np.linalg.norm(own - right)) ** 2
+        size += float(np.linalg.norm(right)) ** 2
+    return float((error / size) ** 0.5) if size else 0.0
+
+
+def undone_orders(ledger: Ledger, judge: Judge, failures: Sequence[Failure]) -> list[Failure]:
+    """Blames each reordering that no later layer undoes, and gives the other failures."""
+    recording, left = ledger.recording, []
+    reordered = {id(site): site for site in recording.sites if site.source.is_reordered}
+    if not reordered:
+        return list(failures)
+    readers = [segment_of(recording, site) for site in recording.sites]
+    read = {id(each) for segment in readers for each in segment.given.values()}
+    kept = [site for key, site in reordered.items() if key not in read]
+    for failure in failures:
+        given = {at: s for at, s in failure.segment.given.items() if id(s) in reordered}
+        raw = {at: s._replace(source=s.source.as_it_lay()) for at, s in given.items()}
+        segment = failure.segment._replace(given=failure.segment.given | raw)
+        if given and judge.outcome(failure.site, segment).match:
+            kept += given.values()
+        else:
+            left.append(failure)
+    for site in kept:
+        assert site.source.columns is not None
+        # An elementwise layer passes its input's order on.
+        while earlier := [
+            each
+            for each in segment_of(recording, site).given.values()
+            if id(each) in reordered and np.array_equal(each.source.columns, site.source.columns)  # type: ignore[arg-type]
+        ]:
+            site = earlier[0]
+        failure = ledger.failure_at(site)
+        order = described(site.source.columns)  # type: ignore[arg-type]
+        evidence = f"{failure.what} has the reference's columns {order}, and nothing undoes that"
+        fix = "keep the reference's order, or make the code that reads it follow the new one"
+        ledger.blame(failure, [Cause("wrong-pairing", evidence, fix, source=failure.line)])
+    if not kept and not any(id(s) in reordered for f in left for s in f.segment.given.values()):
+        sites = list(reordered.values())
+        layers = list(dict.fromkeys(ledger.failure_at(each).port.layer for each in sites))
+        order = described(sites[0].source.columns)  # type: ignore[arg-type]
+        ledger.notes.append(f"{some_layers(layers)} permuted, {order}, which a later layer undoes")
+    return left

@@ -1,0 +1,159 @@
+"""An audit against a live model: pair its layers, record it, and judge each of the port's tensors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tensorop_cli.auditing.job import AuditJob, Findings, some_layers
+from tensorop_cli.auditing.live.blame import Ledger
+from tensorop_cli.auditing.live.causes import Diagnoser, Failure
+from tensorop_cli.auditing.live.judge import Judge, Outcome
+from tensorop_cli.auditing.live.matching import matched
+from tensorop_cli.auditing.live.partners import Partners, partners_by_name
+from tensorop_cli.auditing.live.port_weights import PortWeights, Stored, stored_weights
+from tensorop_cli.auditing.live.rewrites import Quantisation, cost_of, undone_orders
+from tensorop_cli.auditing.live.runs import Run, runs_of
+from tensorop_cli.auditing.live.segments import segment_of
+from tensorop_cli.auditing.live.tape import Recording, recorded
+from tensorop_cli.auditing.padding import Padding, padding_in
+from tensorop_cli.auditing.pairing import Pairing, series_of
+from tensorop_cli.auditing.precision import Precision
+from tensorop_cli.auditing.replay import Replayer
+from tensorop_cli.auditing.results import lost_results
+from tensorop_cli.core.dtypes import FLOAT16
+from tensorop_cli.core.errors import InputError
+from tensorop_cli.core.progress import Progress, part_of
+from tensorop_cli.core.renames import renamed_keys
+from tensorop_cli.core.text import format_share
+from tensorop_cli.reference.calls import work_of
+from tensorop_cli.store.reader import Reader
+from tensorop_cli.tracing.pytorch import followable, modules_of
+from tensorop_cli.tracing.trace import LayerCall, Trace, calls_within
+
+# A search for a cause runs the layer some hundreds of times. This many elements are searched in
+# all, once the first layer of each series has been.
+_WORK_SEARCHED = 2e7
+_MOST_SERIES_SEARCHED = 6
+
+
+def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | None) -> Findings:
+    stored = Stored({}) if job.weights is None else stored_weights(job.weights, reader)
+    names, unused = renamed_keys(
+        {call.layer: None for call in port.calls if call.layer}, job.renames
+    )
+    renamed = {old: new for new, old in names.items()}
+    ledger = Ledger(port)
+    ledger.warnings += [f"--rename {rule} fits no layer of {port.name}" for rule in unused]
+    inputs = job.inputs
+    if job.input_refs:
+        inputs = {name: reader.open(ref).tensor for name, ref in job.input_refs.items()}
+    with followable(job.model) as model:
+        runs = runs_of(port.top, port.is_dump, model, inputs)
+        for number, run in enumerate(runs):
+            partners, recording = _followed(model, run, renamed)
+            ledger.begin(run, recording, partners)
+            weights = PortWeights(stored, model, recording, partners)
+            judge = _judge_for(job, port, run, recording, weights, stored)
+            failures = _judged(ledger, judge, weights, part_of(progress, number, 1, len(runs)))
+            _diagnose(
+                ledger,
+                failures,
+                Diagnoser(judge, recording, weights, Replayer(job.settings), run.steps),
+            )
+            ledger.check_results(job.partial)
+            if job.weights is not None and not weights.used:
+                hint = "Give the weights of the port that was captured."
+                raise InputError("none of the port's weights is one of the model's", hint)
+            if weights.lacking:
+                lacking = some_layers(list(weights.lacking))
+                ledger.warnings.append(
+                    f"{lacking} not among the port's weights, so the reference's stand in"
+                )
+    if not ledger.has_fault:
+        for call, cause, _ in lost_results(Pairing.alone(port)):
+            ledger.blame_lost(call, cause)
+    return ledger.findings()
+
+
+def _followed(model: Any, run: Run, renamed: dict[str, str]) -> tuple[Partners, Recording]:
+    calls, modules = list(calls_within(run.top)), modules_of(model)
+    partners = {p: each for p, each in partners_by_name(calls, renamed).items() if p[0] in modules}
+    named = {each.calls[0]: modules[layer] for (layer, _), each in partners.items()}
+    # What a paired layer with no layers of its own calls, as an export's nodes, is its own code.
+    leaves = [call for call, module in named.items() if not list(module.children())]
+    known = {*named, *calls_within(leaves)}
+    try:
+        with torch.random.fork_rng([]):
+            if strangers := [call for call in calls if call not in known and call.outputs]:
+                partners = matched(model, run, partners, strangers)
+            return partners, recorded(model, run, partners)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # The model's own code may raise anything.
+        reason = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+        hint = "See that the model runs on these inputs, and that the port had the same."
+        raise InputError(f"the reference raised {reason}", hint) from error
+
+
+def _judge_for(
+    job: AuditJob, port: Trace, run: Run, recording: Recording, weights: PortWeights, stored: Stored
+) -> Judge:
+    padding = padding_in(run.given)
+    for call in calls_within(run.top):
+        padding |= padding_in(call.inputs)
+    # ggml keeps keys and values in float16, and rounds a product's operands to it.
+    stated = job.precision or (FLOAT16 if stored.is_gguf else None)
+    precision = Precision(Pairing.alone(port), stated)
+    return Judge(weights.at, precision, stated, Padding(padding), stored.has_blocks)
+
+
+def _judged(
+    ledger: Ledger, judge: Judge, weights: PortWeights, progress: Progress | None
+) -> list[Failure]:
+    """Those that need a diagnosis. The rest are written in the ledger."""
+    recording, failures, quantisation = ledger.recording, [], Quantisation()
+    for number, site in enumerate(recording.sites):
+        segment = segment_of(recording, site)
+        if not weights.used and quantisation.explains(site, segment):
+            outcome = Outcome(False, site.distance, None)
+        else:
+            outcome = judge.outcome(site, segment)
+        failure = Failure(site, segment, outcome, ledger.holder(site, judge, segment, outcome))
+        if site.maker is None and not outcome.match:
+            raise _different_inputs(ledger.port, failure)
+        quantisation.add(failure)
+        causes = [c for name in segment.weights.values() for c in weights.faults(site, name)]
+        cost = cost_of(site, segment, weights) if weights.used and segment.matrices else None
+        ledger.enter(failure, cost)
+        if causes:
+            ledger.blame(failure, [each._replace(source=failure.line) for each in causes])
+        elif not outcome.match:
+            failures.append(failure)
+        if progress:
+            progress(number + 1, len(recording.sites))
+    failures = undone_orders(ledger, judge, failures)
+    return failures if weights.used else quantisation.settled(ledger, failures)
+
+
+def _diagnose(ledger: Ledger, failures: Sequence[Failure], diagnoser: Diagnoser) -> None:
+    work, searched = 0.0, Counter[str]()
+    for failure in failures:
+        if ledger.is_blamed(failure):
+            continue
+        series = series_of(LayerCall(failure.site.call.layer))
+        is_first = not searched[series] and len(searched) < _MOST_SERIES_SEARCHED
+        if searches := is_first or work < _WORK_SEARCHED:
+            searched[series] += 1
+            work += 4 * work_of(failure.segment.program)
+        ledger.blame(failure, diagnoser.causes(failure, searches))
+
+
+def _different_inputs(port: Trace, failure: Failure) -> InputError:
+    site, drift = failure.site, failure.outcome.drift
+    how = f"is {format_share(drift)} off" if site.source.dtype.is_float else "differs"
+    return InputError(
+        f"{port.name} and the reference had different inputs: {site.name} {how}",
+        "Run both on the same input.",
+    )

@@ -1,0 +1,200 @@
+"""One recording of the reference, which goes on from the port's tensor wherever it has one."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tensorop_cli.auditing.live.hooks import (
+    ModuleCall,
+    Place,
+    Tensors,
+    holding,
+    values_of,
+    visiting,
+)
+from tensorop_cli.auditing.live.partners import Partners, input_fits, output_fits
+from tensorop_cli.auditing.live.runs import Run
+from tensorop_cli.auditing.live.sources import Fit, Source
+from tensorop_cli.core.layout import Shape
+from tensorop_cli.reference.program import CallSite, Node, Unfollowable
+from tensorop_cli.reference.recording.pytorch import _Calls, _plain_pytorch, _Steps
+from tensorop_cli.reference.recording.tape import Tape
+from tensorop_cli.tensors.tensor import HostArray
+
+Role = Literal["inputs", "outputs"]
+_MOST_OPAQUE = 8
+
+
+class Site(NamedTuple):
+    """A tensor of the port, and the step of the reference that should give it."""
+
+    call: ModuleCall
+    role: Role
+    name: str
+    is_main: bool
+    node: int
+    source: Source
+    distance: float
+    """From what the reference gave as it ran, with its own weights."""
+
+    @property
+    def maker(self) -> ModuleCall | None:
+        """The call whose own code made it. None for the model's inputs."""
+        return self.call if self.role == "outputs" else self.call.parent
+
+
+class Recording:
+    def __init__(self, nodes: list[Node]) -> None:
+        self.nodes = nodes
+        self.sites: list[Site] = []
+        self.calls: list[ModuleCall] = []
+        """In the order in which they ended."""
+        self.given: dict[int, Site] = {}
+        """The nodes that hold the port's tensors, and where each first showed."""
+        self.replaced: dict[int, int] = {}
+        """For a node, that of the port's tensor which later steps read in its place."""
+        self.weights: dict[int, str] = {}
+        self.unknown: dict[int, str] = {}
+        """The nodes that cannot be computed, and why."""
+        self.passed_on: set[ModuleCall] = set()
+        """Calls whose output is a tensor that was judged before."""
+        self.unfit: dict[ModuleCall, dict[str, Shape]] = {}
+        """The outputs of paired calls that none of the port's fits."""
+        self.orders: dict[tuple[str, Role], HostArray | None] = {}
+        """For a layer's main input and output, the port's columns that stand for it."""
+
+
+def recorded(model: Any, run: Run, partners: Partners) -> Recording:
+    """A class of layers whose code cannot be followed is left out, and the run made again."""
+    opaque: dict[type, str] = {}
+    while True:
+        tape = Tape()
+        with ExitStack() as stack:
+            steps = _LazySteps(tape, stack, Recording(tape.nodes), model)
+            cutter = _Cutter(steps, partners, opaque)
+            running = stack.enter_context(visiting(model, cutter))
+            try:
+                with _plain_pytorch(), _Calls(steps), steps, cutter.pauses:
+                    run.start()
+            except Unfollowable as error:
+                if not running or len(opaque) == _MOST_OPAQUE:
+                    raise
+                opaque[type(running[-1].module)] = error.message
+                continue
+        steps.recording.unknown |= {n: each.message for n, each in tape._refusals.items()}
+        return steps.recording
+
+
+class _LazySteps(_Steps):
+    """Weights and the port's tensors are read when a step needs them, and are not kept."""
+
+    def __init__(self, tape: Tape, undo: ExitStack, recording: Recording, model: Any) -> None:
+        super().__init__(tape, undo)
+        self.recording = recording
+        own = chain(model.named_parameters(), model.named_buffers())
+        self.names = {id(tensor): name for name, tensor in own}
+
+    def _input(self, name: str, tensor: Any) -> int:
+        if not name or not tensor.is_floating_point():
+            return super()._input(name, tensor)
+        node = self.new_input(name, partial(values_of, tensor), tensor)
+        self.recording.weights[node] = name
+        return node
+
+    def new_input(self, name: str, run: Any, like: Any) -> int:
+        nodes = self.tape.nodes
+        caller = CallSite(self.tape.caller.source, name, len(nodes))
+        nodes.append(Node("input", "input", run, (), *self._form(like), caller))
+        return len(nodes) - 1
+
+    def bind(self, tensor: Any, node: int) -> Any:
+        self._created(tensor, node)
+        return tensor
+
+
+class _Cutter:
+    def __init__(self, steps: _LazySteps, partners: Partners, opaque: dict[type, str]) -> None:
+        self._steps, self._partners, self._opaque = steps, partners, opaque
+        self._recording = steps.recording
+        self._unfollowed: Place | None = None
+        self.pauses = ExitStack()
+
+    def enter(self, call: ModuleCall, inputs: Tensors) -> Tensors:
+        partner = self._partners.get(call.place)
+        with _paused():
+            fits = input_fits(call, inputs, partner) if partner else {}
+            new = self._cut(call, "inputs", inputs, fits)
+        if self._unfollowed is None and type(call.module) in self._opaque:
+            self._unfollowed = call.place
+            self.pauses.enter_context(_paused())
+        return new
+
+    def leave(self, call: ModuleCall, outputs: Tensors) -> Tensors:
+        partner, recording = self._partners.get(call.place), self._recording
+        recording.calls.append(call)
+        with _paused():
+            fits = output_fits(call, outputs, partner) if partner else {}
+            if partner and (unfit := [name for name in outputs if name not in fits]):
+                recording.unfit[call] = {name: tuple(outputs[name].shape) for name in unfit}
+            new = self._cut(call, "outputs", outputs, fits)
+            if self._unfollowed == call.place:
+                for name in outputs.keys() - new.keys():
+                    new[name] = self._steps.bind(
+                        outputs[name].clone(), self._unknown(outputs[name])
+                    )
+        if self._unfollowed == call.place:
+            self._unfollowed = None
+            self.pauses.close()
+        return new
+
+    def _cut(self, call: ModuleCall, role: Role, tensors: Tensors, fits: dict[str, Fit]) -> Tensors:
+        steps, recording, new = self._steps, self._recording, {}
+        for name, (source, distance, values) in fits.items():
+            tensor, is_main = tensors[name], name == next(iter(tensors))
+            if is_main:
+                recording.orders[call.layer, role] = source.columns
+            node = self._unknown(tensor) if self._unfollowed else steps.node_of(tensor)
+            given = recording.replaced.get(node, node)
+            if (
+                given in recording.given
+                and recording.given[given].source.identity == source.identity
+            ):
+                if role == "outputs":
+                    recording.passed_on.add(call)
+                if given == node:
+                    continue
+            else:
+                site = Site(call, role, name, is_main, node, source, distance)
+                given = steps.new_input(_title(site), source.values, tensor)
+                recording.sites.append(site)
+                if node not in recording.given and node not in recording.weights:
+                    recording.replaced.setdefault(node, given)
+                recording.given[given] = site
+            new[name] = steps.bind(holding(values, tensor), given)
+        return new
+
+    def _unknown(self, tensor: Any) -> int:
+        node = self._steps.new_input("", partial(np.zeros, tuple(tensor.shape)), tensor)
+        self._recording.unknown[node] = list(self._opaque.values())[-1]
+        return node
+
+
+@contextmanager
+def _paused() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def _title(site: Site) -> str:
+    """What a cause calls the tensor."""
+    if site.role == "inputs":
+        return site.name
+    layer = site.call.layer.rpartition(".")[2]
+    layer = site.call.layer if layer.isdecimal() else layer
+    return f"the output of {layer}" if site.is_main else f"output {site.name} of {layer}"
