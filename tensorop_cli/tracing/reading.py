@@ -1,7 +1,8 @@
 """Reading a trace's calls. Their tensors are opened when they are used."""
 
 import json
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import h5py
@@ -25,6 +26,7 @@ from tensorop_cli.tracing.trace import (
 
 _ROLES = ("inputs", "outputs", "weights", "corners")
 _DEEPEST = 100
+_KEPT_OPEN = 64
 
 
 def read_trace(path: str, reader: Reader) -> Trace | None:
@@ -38,7 +40,7 @@ def read_trace(path: str, reader: Reader) -> Trace | None:
         _refuse_unfit(path, file)
         unseen = _text(file.attrs.get("unseen", "")).splitlines()
         trace = Trace(path, [], [], warnings=[f"in {path}, {each}" for each in unseen])
-        depths = list[int]()
+        depths, opening = list[int](), lru_cache(_KEPT_OPEN)(partial(_open, reader))
         for number, name in enumerate(sorted(file["calls"], key=int)):
             group = file["calls"][name]
             attributes = dict(group.attrs)
@@ -48,7 +50,7 @@ def read_trace(path: str, reader: Reader) -> Trace | None:
             depths.append(depths[parent] + 1 if parent >= 0 else 0)
             if depths[-1] > _DEEPEST:
                 raise InputError(f"{path} nests calls past the limit of {_DEEPEST}")
-            trace.calls.append(call := _call(path, reader, group, attributes))
+            trace.calls.append(call := _call(path, opening, group, attributes))
             (trace.calls[parent].children if parent >= 0 else trace.top).append(call)
     except InputError:
         raise
@@ -69,7 +71,9 @@ def _refuse_unfit(path: str, file: Any) -> None:
         raise InputError(message, "Capture the run again.")
 
 
-def _call(path: str, reader: Reader, group: Any, attributes: dict[str, Any]) -> LayerCall:
+def _call(
+    path: str, opening: Callable[[str], Tensor], group: Any, attributes: dict[str, Any]
+) -> LayerCall:
     call = LayerCall(_text(attributes["layer"]), _text(attributes.get("kind", "")))
     call.returned = _text(attributes.get("returned", ""))
     call.arguments = dict(json.loads(_text(attributes.get("arguments", "{}"))))
@@ -86,7 +90,7 @@ def _call(path: str, reader: Reader, group: Any, attributes: dict[str, Any]) -> 
         for name in members:
             key, link = f"{members.name}/{name}", members.id.links.get_info(name.encode())
             identity = link.u if link.type == h5py.h5l.TYPE_HARD else key
-            opened, strides = partial(_open, reader, f"{path}:{key}"), partial(_strides, file, key)
+            opened, strides = partial(opening, f"{path}:{key}"), partial(_strides, file, key)
             getattr(call, role)[name] = Recorded(identity, opened, strides)
     if call.computes and not call.inputs:
         raise ValueError(f"{call.layer} has an op and no input")

@@ -9,6 +9,7 @@ import torch
 
 from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.auditing.drift import held_dtype
+from tensorop_cli.auditing.live.heads import head_causes
 from tensorop_cli.auditing.live.judge import Judge, Outcome, Trial
 from tensorop_cli.auditing.live.port_weights import PortWeights, equal_weight
 from tensorop_cli.auditing.live.segments import OUTPUT, Segment, by_heads
@@ -24,9 +25,13 @@ from tensorop_cli.core.text import format_share
 from tensorop_cli.ops import find_op
 from tensorop_cli.ops.foreign import recognise_module
 from tensorop_cli.reference.calls import ReferenceCall
+from tensorop_cli.reference.edits.graph import Graph
+from tensorop_cli.reference.search import Search
 from tensorop_cli.reference.verdicts import ReferenceCheck, diagnosed
 from tensorop_cli.tracing.trace import LayerCall, LayerOp, Recorded
 from tensorop_cli.tracing.writer import corner_of
+
+_BUDGET = 2e8
 
 
 class Failure(NamedTuple):
@@ -153,7 +158,9 @@ class Diagnoser(NamedTuple):
             return []
         call = ReferenceCall(site.call.module, (), {}, "torch")
         check = ReferenceCheck(call, trial.segment.program, {OUTPUT: trial.got})
-        found = diagnosed(check, OUTPUT, trial.judgement)
+        graph = Graph(check.program, trial.precision.half, {})
+        found = head_causes(Search(graph, trial.got, trial.judgement, _BUDGET))
+        found = found or diagnosed(check, OUTPUT, trial.judgement)
         if found[0].id == UNKNOWN:
             return list(self._in_decoding(failure, trial)) or [
                 failure.unexplained(found[0].evidence)

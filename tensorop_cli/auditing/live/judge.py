@@ -1,6 +1,6 @@
 """Whether one of the port's tensors is what the reference's code gives for its earlier ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -66,7 +66,7 @@ class Judge:
     ) -> None:
         self._weights_at, self._precision, self._padding = weights_at, precision, padding
         self._blocks = (0, 32, 256) if quantises_activations else (0,)
-        self._stated = stated
+        self._stated, self._dtypes = stated, dict[Hashable, DType]()
         self._half = next((each for each in (BFLOAT16, *HALVES) if precision.is_meant(each)), None)
         self._preferred: dict[Any, Form] = {}
         """For each class of layer, the form that last passed."""
@@ -114,6 +114,11 @@ class Judge:
 
     def dtype_of(self, source: Source) -> DType:
         """A half precision counts only if the port works in it."""
+        if source.identity not in self._dtypes:
+            self._dtypes[source.identity] = self._dtype_of(source)
+        return self._dtypes[source.identity]
+
+    def _dtype_of(self, source: Source) -> DType:
         if not (stored := source.dtype).is_float:
             return stored
         held = held_dtype(source.parts[0].open())
