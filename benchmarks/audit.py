@@ -1,178 +1,310 @@
-"""Audits honest and faulty ports of trained models against their float32 reference.
+"""Audits honest and faulty ports of trained models against the live float32 model.
 
-    python benchmarks/audit.py [MODEL ...] [--dtype DTYPE] [--tokens N]
+    python benchmarks/audit.py [MODEL ...] [--dtype DTYPE]
+    python benchmarks/audit.py --held-out
     python benchmarks/audit.py --cost
 
-It needs transformers, and downloads the models. A fault counts if, planted in float32, it moves
-the model's output further than the honest port in that dtype does.
+It needs transformers, and downloads the models. A faulty port has a fault of each kind that suits
+the model, all at once, in layers drawn with a fixed seed. One counts if, alone and in float32, it
+moves its own layer's output by 1.5% for a bfloat16 port, 0.2% for float16 or 0.01% for float32.
 """
 
 import argparse
 import copy
-import sys
+import random
+import re
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
-import onnx
+import audit_others
 import torch
 import transformers
-from audit_faults import FAULTS, ONNX_FAULTS
-from huggingface_hub import hf_hub_download
-from matplotlib import cbook, image
-from onnxruntime import InferenceSession
-from onnxruntime.transformers.float16 import convert_float_to_float16
-from processes import measure
+from audit_drift import MODELS as TRAINED
+from audit_drift import distance, photo, tokens_for
+from audit_faults import applying, interleaved, rotating, times, transposed
+from torch import nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
-from tensorop_cli.cli.main import run
 from tensorop_cli.testing import audit, capture
 
-MODELS = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "distilgpt2": "distilbert/distilgpt2",
-    "resnet50": "microsoft/resnet-50",
-    "minilm-onnx": "sentence-transformers/all-MiniLM-L6-v2",
-}
-DTYPES = ("float32", "float16", "bfloat16")
-TEXT = 4 * (
-    "The ferry left the harbour at dawn with 212 passengers, a brass band and no coffee. By noon "
-    "the wind had turned, and the captain asked whether anyone aboard could mend a pump. "
-)
+LEAST_EFFECT = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 0.0149}
 
 
-def distance(got, want):
-    got, want = (torch.as_tensor(each).double() for each in (got, want))
-    return float((got - want).norm() / want.norm())
+def decoder(name, count=32):
+    model = transformers.AutoModelForCausalLM.from_pretrained(TRAINED[name])
+    tokens = tokens_for(name, count).input_ids
+    return model, lambda m, _: m(tokens)
 
 
-def photo(size):
-    pixels = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg"))) / 255
-    return (functional.adaptive_avg_pool2d(pixels.permute(2, 0, 1)[None], size) - 0.45) / 0.225
+def resnet50():
+    model = transformers.AutoModelForImageClassification.from_pretrained(TRAINED["resnet50"])
+    return model, lambda m, dtype: m(photo(64).to(dtype))
 
 
-def tokens_for(name, count):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
-    return tokenizer(TEXT, return_tensors="pt", truncation=True, max_length=count)
+def wav2vec2():
+    model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    moments = torch.arange(4000) / 16000
+    sound = (2000 * moments * (1 + moments)).sin() + 0.1 * torch.randn(4000)
+    return model, lambda m, dtype: m(sound[None].to(dtype))
 
 
-def traced(model, inputs, path):
-    with capture(model, path):
-        return model(**inputs)[0]
+def flan_t5():
+    name = "google/flan-t5-small"
+    model, inputs = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name),
+        audit_others.texts(name),
+    )
+    return model, lambda m, _: m(**inputs, decoder_input_ids=inputs.input_ids[:, :6])
 
 
-class TorchPorts:
-    def __init__(self, name, count, folder):
-        self.faults, self.trace = FAULTS[name], folder / "port.h5"
-        if name == "resnet50":
-            loader, self.honest = transformers.AutoModelForImageClassification, ["nchw", "nhwc"]
-            self.inputs = {"pixel_values": photo(96).contiguous()}
-        else:
-            loader, self.honest = transformers.AutoModelForCausalLM, ["eager", "sdpa"]
-            self.inputs = {"input_ids": tokens_for(name, count).input_ids}
-        self.model = loader.from_pretrained(MODELS[name], dtype=torch.float32)
-        self.output = traced(self.model, self.inputs, folder / "reference.h5")
-
-    def run(self, dtype, variant=None, fault=None, records=True):
-        dtype = getattr(torch, dtype)
-        model, variant = copy.deepcopy(self.model).to(dtype), variant or self.honest[0]
-        if variant == "nhwc":
-            model.to(memory_format=torch.channels_last)
-        elif variant != "nchw":
-            model.set_attn_implementation(variant)
-        if fault:
-            fault[1](model.get_submodule(fault[0]))
-        inputs = {k: x.to(dtype) if x.is_floating_point() else x for k, x in self.inputs.items()}
-        return traced(model, inputs, self.trace) if records else model(**inputs)[0]
+def mpnet():
+    name = "sentence-transformers/all-mpnet-base-v2"
+    model, inputs = transformers.AutoModel.from_pretrained(name), audit_others.texts(name)
+    return model, lambda m, _: m(**inputs)
 
 
-class OnnxPorts:
-    """A published export, against the PyTorch model that it was made from."""
-
-    faults, honest = ONNX_FAULTS, ("export",)
-
-    def __init__(self, name, count, folder):
-        self.folder, self.inputs = folder, dict(tokens_for(name, count))
-        model = transformers.AutoModel.from_pretrained(MODELS[name], add_pooling_layer=False)
-        self.output = traced(model, self.inputs, folder / "reference.h5")
-        self.path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-        np.savez(folder / "inputs.npz", **self.inputs)
-
-    def run(self, dtype, variant=None, fault=None, records=True):
-        model, path = onnx.load(self.path), self.folder / "port.onnx"
-        if fault:
-            fault[1](model.graph, fault[0])
-        if dtype == "float16":
-            model = convert_float_to_float16(model)
-        onnx.save(model, path)
-        if records:
-            inputs = [f"--input={name}={self.folder}/inputs.npz:{name}" for name in self.inputs]
-            assert not run(["capture", str(path), *inputs, "-qfo", str(self.folder / "port.h5")])
-        return InferenceSession(path).run(None, {k: x.numpy() for k, x in self.inputs.items()})[0]
+def vit():
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        "google/vit-base-patch16-224"
+    )
+    return model, lambda m, dtype: m(photo(80).to(dtype), interpolate_pos_encoding=True)
 
 
-def try_model(name, dtypes, count, folder, totals):
-    is_onnx = name not in FAULTS
-    ports = (OnnxPorts if is_onnx else TorchPorts)(name, count, folder)
-    # ONNX Runtime's CPU provider has no bfloat16 kernels for this model.
-    dtypes = [each for each in dtypes if not (is_onnx and each == "bfloat16")]
-    try_ports(name, ports, dtypes, folder, totals)
+MODELS = {name: lambda name=name: decoder(name) for name in ("smollm2", "distilgpt2")}
+MODELS |= {"resnet50": resnet50, "wav2vec2": wav2vec2, **audit_others.MODELS}
+# The faults cannot be planted in its nested tensors.
+del MODELS["encoder"]
+HELD_OUT = {each.__name__: each for each in (flan_t5, mpnet, vit)}
 
 
-def try_ports(name, ports, dtypes, folder, totals):
-    def first_fault():
-        return audit(folder / "port.h5", folder / "reference.h5").record["first_fault"]
+def is_norm(module):
+    return type(module).__name__.endswith(("LayerNorm", "RMSNorm"))
 
-    effects = {
-        label: distance(ports.run("float32", fault=fault, records=False), ports.output)
-        for label, fault in ports.faults.items()
-    }
-    for dtype in dtypes:
-        rounding = 0.0
-        for variant in ports.honest:
-            moved = distance(ports.run(dtype, variant), ports.output)
-            rounding, found = max(rounding, moved), first_fault()
-            totals.update({"honest": 1, "false alarms": int(bool(found))})
-            outcome = f"FALSE ALARM {found}" if found else "passed"
-            print(
-                f"{name:12} {dtype:9} {'honest, ' + variant:28} {moved:8.1e}  {outcome}", flush=True
+
+def is_linear(module):
+    return isinstance(module, nn.Linear | Conv1D | nn.Conv2d)
+
+
+def is_square(module):
+    return is_linear(module) and len(set(module.weight.shape[:2])) == 1
+
+
+def is_activation(module):
+    return bool(re.search("(?i)gelu|silu|relu$", type(module).__name__))
+
+
+def larger(module):
+    def change(_module, _args, output):
+        return output * 1.015 if torch.is_tensor(output) else (output[0] * 1.015, *output[1:])
+
+    module.register_forward_hook(change)
+
+
+def other_activation(module):
+    is_silu = "silu" in type(module).__name__.lower()
+    applying(functional.gelu if is_silu else functional.silu)(module)
+
+
+def without_bias(module):
+    module.register_forward_hook(lambda m, _, output: output - m.bias)
+
+
+def plus_one(module):
+    forward = copy.deepcopy(module).forward
+    forward.__self__.weight.add_(1)
+    module.forward = forward
+
+
+def larger_eps(module):
+    setattr(module, "eps" if hasattr(module, "eps") else "variance_epsilon", 0.05)
+
+
+def swapped(m):
+    m.forward = lambda x: m.down_proj(m.act_fn(m.up_proj(x)) * m.gate_proj(x))
+
+
+def with_heads(reorder):
+    """Reorders the query heads before attention, and puts them back after it."""
+
+    def plant(module):
+        order = reorder(module.config.num_attention_heads, module.config.num_key_value_heads)
+        project, join = module.q_proj, module.o_proj
+
+        def take(x, order):
+            return x.unflatten(-1, (len(order), -1))[..., order, :].flatten(-2)
+
+        # The layers themselves must still see what a port's would.
+        module.register_forward_pre_hook(lambda *_: hooks.extend(installed()))
+        module.register_forward_hook(lambda *_: [hooks.pop().remove() for _ in range(2)] and None)
+        hooks = []
+
+        def installed():
+            yield project.register_forward_hook(lambda _m, _a, y: take(y, order))
+            yield join.register_forward_pre_hook(
+                lambda _, given: take(given[0], order.argsort()), prepend=True
             )
-        for label, fault in ports.faults.items():
-            outcome = "within rounding"
-            if effects[label] > rounding:
-                ports.run(dtype, fault=fault)
-                found = first_fault()
-                is_right = bool(found) and found["layer"] == fault[0]
-                totals.update({"faults": 1, "right layer": is_right})
-                outcome = (
-                    found["causes"][0]["id"] if is_right else f"MISSED {found and found['layer']}"
-                )
-            print(f"{name:12} {dtype:9} {label:28} {effects[label]:8.1e}  {outcome}", flush=True)
+
+    return plant
 
 
-def cost(folder):
-    ports = TorchPorts("smollm2", 128, folder)
-    for dtype in DTYPES:
-        ports.run(dtype)
-        command = ["audit", str(ports.trace), "--against", str(folder / "reference.h5")]
-        seconds, peak = measure([sys.executable, "-m", "tensorop_cli", *command], [])
-        print(f"smollm2, 128 tokens, {dtype}: {seconds:.1f} s, {peak:.0f} MiB", flush=True)
+def seeing_ahead(module):
+    def shifted(_module, args, keywords):
+        length = keywords["hidden_states"].shape[1]
+        mask = torch.ones(1, 1, length, length, dtype=torch.bool).tril(1)
+        return args, keywords | {"attention_mask": mask}
+
+    # After capture's own hook, so that the mask is this layer's doing.
+    forward = module.forward
+    module.forward = lambda **keywords: forward(**shifted(module, (), keywords)[1])
+
+
+def is_llama_attention(module):
+    return type(module).__name__ == "LlamaAttention"
+
+
+def has_scale(module):
+    return hasattr(module, "scaling") and any(module.children())
+
+
+def has_bias(module):
+    return isinstance(module, nn.Linear | Conv1D) and module.bias is not None
+
+
+SCALE = ("wrong-constant", "wrong-temperature")
+# For each kind: the layers that it suits, how to plant it, and the right causes.
+KINDS = {
+    "linear 1.5% large": (is_linear, larger, SCALE),
+    "another linear 1.5% large": (is_linear, larger, SCALE),
+    "activation 1.5% large": (is_activation, larger, SCALE),
+    "attention 1.5% large": (has_scale, larger, SCALE),
+    "weight transposed": (is_square, transposed(0, 1), ("weight-transposed",)),
+    "bias left out": (has_bias, without_bias, ("step-skipped",)),
+    "other activation": (is_activation, other_activation, ("wrong-function",)),
+    "norm: 1 + weight": (is_norm, plus_one, ("one-plus-weight",)),
+    "norm: eps 0.05": (is_norm, larger_eps, ("eps-value", "wrong-constant")),
+    "attention scale 10% low": (has_scale, times("scaling", 0.9), SCALE),
+    "attention scale halved": (has_scale, times("scaling", 0.5), SCALE),
+    "gate and up swapped": (lambda m: hasattr(m, "gate_proj"), swapped, ("operands-swapped",)),
+    "rope interleaved": (is_llama_attention, rotating(interleaved), ("wrong-pairing",)),
+    "heads tiled": (
+        is_llama_attention,
+        with_heads(lambda count, shared: torch.arange(count).view(-1, shared).T.flatten()),
+        ("wrong-pairing",),
+    ),
+    "mask shifted": (is_llama_attention, seeing_ahead, ("mask-misplaced",)),
+    "batchnorm training": (
+        lambda m: isinstance(m, nn.BatchNorm2d),
+        nn.Module.train,
+        ("parameters-differ", "training-mode", "batch-statistics"),
+    ),
+}
+
+
+def outputs_of(model, call):
+    found = {}
+
+    def keep(name, output):
+        first = output[0] if isinstance(output, tuple) else output
+        if torch.is_tensor(first) and name not in found:
+            found[name] = first.to_padded_tensor(0) if first.is_nested else first.clone()
+
+    hooks = [
+        module.register_forward_hook(lambda _m, _a, output, name=name: keep(name, output))
+        for name, module in model.named_modules()
+    ]
+    call(model, torch.float32)
+    for each in hooks:
+        each.remove()
+    return found
+
+
+def drawn_faults(model, call):
+    """For each kind that suits the model: its layer, and how far it moves that layer's output."""
+    right, draw, faults = outputs_of(model, call), random.Random(0), {}
+    for label, (suits, plant, _) in KINDS.items():
+        taken = {layer for layer, _ in faults.values()}
+        layers = [n for n, m in model.named_modules() if suits(m) and n in right and n not in taken]
+        if layers:
+            layer = draw.choice(layers)
+            parent, _, last = layer.rpartition(".")
+            sound = model.get_submodule(layer)
+            setattr(model.get_submodule(parent), last, faulty := copy.deepcopy(sound))
+            plant(faulty)
+            faults[label] = layer, distance(outputs_of(model, call)[layer], right[layer])
+            setattr(model.get_submodule(parent), last, sound)
+    return faults
+
+
+def blamed(model, port, call, dtype, path, autocast=False):
+    with capture(port, path), torch.autocast("cpu", torch.bfloat16, autocast):
+        call(port, dtype)
+    layers = audit(path, model).record["layers"]
+    return {each["layer"]: each["causes"] for each in reversed(layers) if each["causes"]}
+
+
+def try_model(name, load, dtypes, path, totals):
+    torch.manual_seed(0)
+    model, call, *_ = load()
+    model = model.float().eval()
+    faults = drawn_faults(model, call)
+    for dtype in dtypes:
+        autocast = dtype == "autocast"
+        held = torch.float32 if autocast else getattr(torch, dtype)
+        port = copy.deepcopy(model).to(held)
+        found = blamed(model, port, call, held, path, autocast)
+        totals.update({"honest ports": 1, "false alarms": len(found)})
+        print(f"{name:11} {dtype:9} honest: {f'FALSE ALARM {found}' if found else 'passed'}"[:600])
+        if autocast:
+            continue
+        for label, (layer, _) in faults.items():
+            KINDS[label][1](port.get_submodule(layer))
+        found = blamed(model, port, call, held, path)
+        for label, (layer, effect) in faults.items():
+            causes = [each["id"] for each in found.pop(layer, ())]
+            is_right = bool(causes) and causes[0] in KINDS[label][2]
+            if effect >= LEAST_EFFECT[dtype]:
+                totals.update({"faults": 1, "right layer": bool(causes), "right cause": is_right})
+                outcome = "right" if is_right else f"WRONG CAUSE {causes}" if causes else "MISSED"
+                print(f"{name:11} {dtype:9} {label:26} {effect:8.1e}  {outcome} ({layer})")
+        totals["false alarms"] += len(found)
+        for layer, causes in found.items():
+            print(f"{name:11} {dtype:9} FALSE ALARM beside the faults: {layer} {causes}"[:600])
+
+
+def cost(path):
+    """The memory is the peak beyond what the process held before, which has the model."""
+
+    def mebibytes(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+    model, call = decoder("smollm2", 128)
+    with capture(model.bfloat16(), path):
+        call(model, None)
+    model = model.float()
+    Path("/proc/self/clear_refs").write_text("5")
+    before, start, cpu = mebibytes("VmRSS"), time.perf_counter(), time.process_time()
+    audit(path, model).assert_match()
+    seconds = f"{time.perf_counter() - start:.1f} s, {time.process_time() - cpu:.1f} s of CPU"
+    print(f"smollm2, 128 tokens, bfloat16: {seconds}, {mebibytes('VmHWM') - before} MiB")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--dtype", action="append", choices=DTYPES)
-    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--dtype", action="append", choices=[*LEAST_EFFECT, "autocast"])
+    parser.add_argument("--held-out", action="store_true")
     parser.add_argument("--cost", action="store_true")
     given, totals = parser.parse_args(), Counter()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         if given.cost:
-            return cost(Path(folder))
-        for name in given.models:
-            try_model(name, given.dtype or DTYPES, given.tokens, Path(folder), totals)
+            return cost(Path(folder) / "port.h5")
+        for name in given.models or (HELD_OUT if given.held_out else MODELS):
+            dtypes = given.dtype or [*LEAST_EFFECT, "autocast"]
+            try_model(name, (MODELS | HELD_OUT)[name], dtypes, Path(folder) / "port.h5", totals)
     return print(", ".join(f"{count} {what}" for what, count in totals.items()))
 
 

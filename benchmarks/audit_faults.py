@@ -35,7 +35,7 @@ def _unbiased(module, x):
     return (x - x.mean(-1, keepdim=True)) * rstd * module.weight + module.bias
 
 
-def _rotating(rotate):
+def rotating(rotate):
     def plant(module):
         right = modeling_llama.rotate_half
         module.register_forward_pre_hook(lambda *_: setattr(modeling_llama, "rotate_half", rotate))
@@ -44,7 +44,7 @@ def _rotating(rotate):
     return plant
 
 
-def _interleaved(x):
+def interleaved(x):
     return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
 
 
@@ -71,7 +71,7 @@ FAULTS = {
         "attention: 1 / d": (f"{_L}.9.self_attn", times("scaling", 1 / 8)),
         "attention: 1 / sqrt(d / 2)": (f"{_L}.18.self_attn", times("scaling", 2**0.5)),
         "attention: scale 10% low": (f"{_L}.4.self_attn", times("scaling", 0.9)),
-        "rotary: interleaved": (f"{_L}.14.self_attn", _rotating(_interleaved)),
+        "rotary: interleaved": (f"{_L}.14.self_attn", rotating(interleaved)),
         "rotary: base 10,000": ("model.rotary_emb", _other_base),
     },
     "distilgpt2": {

@@ -2,7 +2,7 @@
 
     python benchmarks/audit_others.py [MODEL ...] [--dtype DTYPE]
 
-It counts as audit.py does. Batches are padded, and decoders take two steps with a key-value cache.
+It counts as audit_drift.py does. Batches are padded, and decoders take two steps with a cache.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from audit import DTYPES, photo, try_ports
+from audit_drift import DTYPES, photo, try_ports
 from audit_faults import applying, computing, rms_normalised, times, transposed
 from torch import nn
 from torch.nn import functional

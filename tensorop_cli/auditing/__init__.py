@@ -1,1 +1,1 @@
-"""BadResult the first bad layer in a trace."""
+"""Finding the bad layers in a trace."""

@@ -70,18 +70,22 @@ def refuse_cut_short(pairing: Pairing) -> None:
     """Where the port ends, and the reference goes on with more layers of the same series."""
     calls, is_paired = pairing.reference.calls, pairing.partners.__contains__
     last = max(number for number, call in enumerate(calls) if is_paired(call))
-    series = {series_of(call) for call in calls if is_paired(call)}
-    if rest := [call for call in calls[last + 1 :] if call.outputs and series_of(call) in series]:
-        raise InputError(
-            f"{pairing.port.name} looks truncated: it is right as far as {calls[last].layer}, "
-            f"and lacks {plural(len(rest), 'later call')} of the reference, from {rest[0].layer}",
-            "If it is meant to stop there, pass --partial.",
-        )
+    series = {series_of(call.layer) for call in calls if is_paired(call)}
+    if rest := [e.layer for e in calls[last + 1 :] if e.outputs and series_of(e.layer) in series]:
+        raise cut_short(pairing.port.name, calls[last].layer, rest)
 
 
-def series_of(call: LayerCall) -> str:
+def cut_short(port: str, last: str, rest: Sequence[str]) -> InputError:
+    return InputError(
+        f"{port} looks truncated: it is right as far as {last}, "
+        f"and lacks {plural(len(rest), 'later call')} of the reference, from {rest[0]}",
+        "If it is meant to stop there, pass --partial.",
+    )
+
+
+def series_of(layer: str) -> str:
     """What its name shares with that of the same layer in another block."""
-    return re.sub(r"\d+", "0", call.layer)
+    return re.sub(r"\d+", "0", layer)
 
 
 def shapes_of(got: Recorded, want: Recorded) -> str:

@@ -92,7 +92,7 @@ class Precision:
             first = next(iter(call.outputs.values()))
             holds = _narrowest(first.open()).bits.digits <= dtype.bits.digits
             everywhere[first.identity] = holds
-            series[series_of(call)].append(holds)
+            series[series_of(call.layer)].append(holds)
         # A dump may have been widened, so this is all that can show its precision.
         count, total = sum(everywhere.values()), len(everywhere)
         if count >= total / 3 if self._pairing.port.is_dump else count > max(1, total / 2):

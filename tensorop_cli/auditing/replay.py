@@ -104,8 +104,11 @@ class Replayer(NamedTuple):
             if name in names
         }
         rounded = {n: each if n in own else _narrowed(each, dtype) for n, each in weights.items()}
+        # Many norms compute in float32, whatever their input is.
+        gots = [got, *[_converted(got, FLOAT32)] * (dtype == FLOAT64)]
         return [
-            check_job(step, data | each, {step.op.outputs[0]: got}, self.settings, Tolerance())
+            check_job(step, data | each, {step.op.outputs[0]: own}, self.settings, Tolerance())
+            for own in gots
             for each in ([rounded, weights] if rounded != weights else [weights])
         ]
 

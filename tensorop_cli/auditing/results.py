@@ -13,6 +13,8 @@ from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import plural
 from tensorop_cli.tracing.trace import LayerCall, Recorded, calls_within
 
+SHAPE_FIX = "give it the reference's sizes and axes or, if the port stops early, pass --partial"
+
 
 class BadResult(NamedTuple):
     call: LayerCall
@@ -48,7 +50,7 @@ def _of_layer(call: LayerCall, pairing: Pairing, was_compared: bool) -> Cause | 
         return None
     name, want = next(iter(reference.outputs.items()))
     if not call.outputs:
-        return _missing(name, call) if call.returned == "NoneType" else None
+        return missing_output(name, call) if call.returned == "NoneType" else None
     got = next(iter(call.outputs.values()))
     # Without an order, a later layer may have undone another layout, though not another size.
     is_excused = not pairing.guide.is_ordered and got.open().layout.size == want.open().layout.size
@@ -70,7 +72,7 @@ def _of_model(port: LayerCall, reference: LayerCall, partial: bool) -> Iterator[
                 what = f"its output {name}" if len(wanted) > 1 else "its output"
                 yield _misshapen(what, own[name], want)
         elif name not in own and (is_alike or not own):
-            yield _missing(name, port)
+            yield missing_output(name, port)
         elif name not in own and (not fitting or (name not in fitting and len(own) == len(wanted))):
             place = min(list(wanted).index(name), len(own) - 1)
             yield _misshapen("its output", list(own.values())[place], want)
@@ -87,15 +89,14 @@ def _is_near(got: Recorded, want: Recorded) -> bool:
     return bool(pair and drift_of(*pair).balanced < NEAR)
 
 
-def _missing(name: str, port: LayerCall) -> Cause:
+def missing_output(name: str, port: LayerCall) -> Cause:
     returned = "None" if port.returned == "NoneType" else f"a {port.returned} with no tensor"
     evidence = f"it returns {returned}" if port.returned else f"it lacks the output {name}"
     return Cause("output-missing", f"{evidence}, unlike the reference", "return what that does")
 
 
 def _misshapen(what: str, got: Recorded, want: Recorded) -> Cause:
-    fix = "give it the reference's sizes and axes or, if the port stops early, pass --partial"
-    return Cause("wrong-shape", f"{what} is {shapes_of(got, want)}", fix)
+    return Cause("wrong-shape", f"{what} is {shapes_of(got, want)}", SHAPE_FIX)
 
 
 def lost_results(pairing: Pairing) -> Iterator[BadResult]:

@@ -1,8 +1,6 @@
 """An audit, from its job to its result."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Hashable
 from fnmatch import fnmatchcase
 from itertools import count
 from operator import itemgetter
@@ -21,8 +19,9 @@ from tensorop_cli.auditing.job import (
 )
 from tensorop_cli.auditing.pairing import Pairing, numbered, pair_calls, refuse_cut_short
 from tensorop_cli.auditing.plot import plot_drift
-from tensorop_cli.auditing.replay import Replayed, Replayer
+from tensorop_cli.auditing.replay import Replayer
 from tensorop_cli.auditing.results import BadResult, lost_results, unchecked_results
+from tensorop_cli.auditing.trust import TrustedReplays
 from tensorop_cli.auditing.walk import Observed, Walk
 from tensorop_cli.check.plot import check_plot
 from tensorop_cli.core.errors import InputError
@@ -70,7 +69,11 @@ def _by_drift(job: AuditJob, port: Trace, reader: Reader, progress: Progress | N
     else:
         pairing = pair_calls(port, _opened(job.against, job, reader), job.renames)
     _assign_ops(job, pairing)
-    replays, done, total = _Replays(Replayer(job.settings)), count(1), len(pairing.guide.calls)
+    replays, done, total = (
+        TrustedReplays(Replayer(job.settings)),
+        count(1),
+        len(pairing.guide.calls),
+    )
     walk = Walk(pairing, replays, job.precision, lambda: progress and progress(next(done), total))
     layers, first = _layers(pairing, _with_results(pairing, walk, job.partial))
     if all(each.verdict == "unpaired" for each in layers):
@@ -79,57 +82,6 @@ def _by_drift(job: AuditJob, port: Trace, reader: Reader, progress: Progress | N
         refuse_cut_short(pairing)
     warnings = [*replays.warnings(), *(_warnings(pairing, walk, layers) if job.against else ())]
     return Findings(layers, first, pairing.missing, warnings)
-
-
-class _Replays:
-    """Replays a layer only if its op can be trusted, and remembers why some could not."""
-
-    def __init__(self, replayer: Replayer) -> None:
-        self._replayer = replayer
-        self._counts = Counter[str]()
-        self._guesses: dict[Hashable, bool] = {}
-        """For layers that are built alike, whether their class's name was right for the first."""
-        self._left: dict[str, list[str]] = defaultdict(list)
-
-    def __call__(self, port: LayerCall, reference: LayerCall) -> Replayed | None:
-        model = reference if reference.computes else port
-        if not (model.computes and port.inputs and port.outputs):
-            return None
-        self._counts[model.computes.op.name] += 1
-        # Finding what an input hides costs more than the check, so every doubling has its turn.
-        finds_hidden = self._counts[model.computes.op.name].bit_count() == 1
-        try:
-            found = self._replayer.replay(port, model, finds_hidden)
-            doubt = self._doubt(port, reference, model.computes, found)
-        except InputError as error:
-            doubt = error.message
-        if doubt:
-            self._left[doubt].append(layer_title(port.layer))
-        return None if doubt else found
-
-    def _doubt(
-        self, port: LayerCall, reference: LayerCall, computes: LayerOp, found: Replayed
-    ) -> str | None:
-        if reference is not port and reference.computes and reference.inputs and reference.outputs:
-            if (found.causes or computes.by_name) and not self._replayer.confirms(reference):
-                return f"the reference's {reference.kind or 'layer'} does not compute {found.op}"
-        elif computes.by_name and not self._is_trusted(port, computes, found):
-            return (
-                f"only its name says that {port.kind} is {found.op}, and it is not "
-                f"({found.causes[0].id}); name its op to hold it to that"
-            )
-        return None
-
-    def _is_trusted(self, port: LayerCall, computes: LayerOp, found: Replayed) -> bool:
-        """One class may compute several things, and may round where a kernel would not."""
-        rank = len(next(iter(port.inputs.values())).open().layout.shape)
-        alike = port.kind, computes.settings, rank, tuple(port.inputs), tuple(port.weights)
-        was_right = self._guesses.setdefault(alike, not found.causes)
-        can_blame = computes.settings is not None and not computes.is_stock and found.is_far
-        return not found.causes or (was_right and can_blame)
-
-    def warnings(self) -> list[str]:
-        return [f"{some_layers(layers)} not replayed: {why}" for why, layers in self._left.items()]
 
 
 def _opened(ref: str, job: AuditJob, reader: Reader) -> Trace:

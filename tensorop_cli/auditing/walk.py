@@ -5,25 +5,23 @@ appears as an input was made by the caller's. Either could draw on whatever that
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
 
-from tensorop_cli.auditing.drift import NEAR, Drift, aligned, drift_of, largest_of, last_position
+from tensorop_cli.auditing.drift import Drift
 from tensorop_cli.auditing.job import layer_title
 from tensorop_cli.auditing.limits import DriftLimits, Known, distance, drift_causes
-from tensorop_cli.auditing.padding import Padding, padded_rows, padding_in
+from tensorop_cli.auditing.padding import padding_in
 from tensorop_cli.auditing.pairing import Pairing, shapes_of
 from tensorop_cli.auditing.precision import Precision, rounded_early
 from tensorop_cli.auditing.replay import Replayed
-from tensorop_cli.auditing.weights import rounding_of_vectors, weight_differences
+from tensorop_cli.auditing.tensor_pairs import TensorPairs, first_name
+from tensorop_cli.auditing.weights import drift_from_positions, weight_differences
 from tensorop_cli.check.results import Cause
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.tracing.trace import LayerCall, Recorded, Recordings
 
-_T = TypeVar("_T")
-_Role = Literal["inputs", "outputs"]
 # How many calls may lie before the first layer of a dump.
 _UNSEEN_CALLS = 100
 
@@ -52,36 +50,33 @@ class Walk:
         self._pairing, self._replay, self._done = pairing, replay, done
         self._limits = DriftLimits(declared.bits.roundoff if declared else 0.0)
         self._precision = Precision(pairing, declared)
-        self._follows_port = pairing.guide is pairing.port
-        self._drifts: dict[tuple[Hashable, Hashable], Drift | None] = {}
+        self._pairs = TensorPairs(pairing)
         self._judged: dict[tuple[Hashable, Hashable], Known] = {}
         self._latest: dict[Hashable, tuple[Recorded | None, Known]] = {}
         """For each tensor of the guide, its partner and what is known of it."""
         self._model_inputs: set[Hashable] = set()
-        self._has_dump = pairing.port.is_dump or pairing.reference.is_dump
-        self._models = set() if self._has_dump else set(pairing.guide.top)
-        self._blamed, self._padding = 0, Padding()
+        self._blamed = 0
         self.observed: dict[LayerCall, Observed] = {}
         """In the order in which the calls ended."""
         self.unfit: list[str] = []
         self.compared_inputs = False
         scope = Known(unseen=_UNSEEN_CALLS * pairing.guide.is_dump)
         for call in pairing.guide.top:
-            self._padding.clear()
+            self._pairs.padding.clear()
             scope = self._call(call, scope, None)
 
     def _call(self, call: LayerCall, around: Known, caller: Observed | None) -> Known:
         """Gives what its caller has afterwards."""
         other = self._pairing.partners.get(call)
-        port, reference = self._sides(call, other)
+        port, reference = self._pairs.sides(call, other)
         found, title = Observed(), layer_title((port or call).layer)
         if caller is None and (not self._pairing.guide.is_dump or not self.observed):
             self._model_inputs.update(each.identity for each in call.inputs.values())
         scope, borrowed = Known(), Recordings()
-        for name, own, partner, drift in self._pairs(call, other, "inputs"):
+        for name, own, partner, drift in self._pairs.of(call, other, "inputs"):
             # A dump lacks the model's own call, so its inputs first show where a layer takes them.
             is_start = own.identity in self._model_inputs and (
-                caller is None or (self._has_dump and not self.compared_inputs)
+                caller is None or (self._pairs.has_dump and not self.compared_inputs)
             )
             narrow = None if is_start else self._narrowing(own, partner, drift, around)
             known, allowed = self._judge(own, partner, drift, around, is_start, narrow=narrow)
@@ -97,15 +92,21 @@ class Walk:
             if lent := self._latest[own.identity][0]:
                 borrowed[name] = lent
             scope |= known
-        self._padding |= padding_in((reference if reference and reference.inputs else call).inputs)
+        self._pairs.padding |= padding_in(
+            (reference if reference and reference.inputs else call).inputs
+        )
         given = scope = scope if call.inputs else around
         for child in call.children:
             scope = self._call(child, scope, found)
         if port and reference:
-            if not self._follows_port and not port.inputs and _first(call.inputs) in borrowed:
+            if (
+                not self._pairs.follows_port
+                and not port.inputs
+                and first_name(call.inputs) in borrowed
+            ):
                 port.inputs = borrowed
             found.replayed = self._replay(port, reference)
-            more = _from_positions(port, reference)
+            more = drift_from_positions(port, reference)
             scope = scope._replace(drift=scope.drift + more, worst_part=scope.worst_part + more)
         elif port:
             found.replayed = self._replay_alone(port)
@@ -123,22 +124,22 @@ class Walk:
         replayed = self._replay(port, port)
         if replayed is None or replayed.causes:
             return replayed
-        y, x = (each[_first(each)].open() for each in (port.outputs, port.inputs))
+        y, x = (each[first_name(each)].open() for each in (port.outputs, port.inputs))
         narrow = self._precision.narrowing(y, x, None)
         return replayed._replace(causes=_rounding("its output", narrow))
 
     def _outputs(
         self, call: LayerCall, other: LayerCall | None, scope: Known, found: Observed
     ) -> Known | None:
-        port, reference = self._sides(call, other)
+        port, reference = self._pairs.sides(call, other)
         named = found.replayed.causes if found.replayed else ()
         # An op made of several calls rounds after each, which a kernel's bound does not allow for.
         needs_drift = bool(named and port and reference and port.children)
         if named and not needs_drift:
             self._blame(found, named)
         made, scope = None, scope._replace(is_wrong=scope.is_wrong or bool(found.causes))
-        for name, own, partner, drift in self._pairs(call, other, "outputs"):
-            is_main = name == _first(call.outputs)
+        for name, own, partner, drift in self._pairs.of(call, other, "outputs"):
+            is_main = name == first_name(call.outputs)
             is_replayed = is_main and bool(found.replayed and reference and reference.computes)
             is_replayed &= not needs_drift
             what = rounded = "its output" if is_main else f"its output {name}"
@@ -158,7 +159,7 @@ class Walk:
                 causes = causes if allowed is not None else []
                 self._blame(found, [*causes, *_rounding(rounded, narrow)])
             if port and partner and is_main and not drift:
-                shapes = shapes_of(*self._sides(own, partner))
+                shapes = shapes_of(*self._pairs.sides(own, partner))
                 self.unfit.append(f"{layer_title(port.layer)} gives {shapes}")
         return made
 
@@ -196,7 +197,7 @@ class Walk:
         """The dtype that a new tensor was rounded to, unless the code had one as coarse."""
         if not (partner and drift) or (own.identity, partner.identity) in self._judged:
             return None
-        got, want = (each.open() for each in self._sides(own, partner))
+        got, want = (each.open() for each in self._pairs.sides(own, partner))
         narrow = self._precision.narrowing(got, want, drift)
         is_new = narrow and narrow.bits.roundoff > scope.rounding
         return narrow if is_new else None
@@ -208,49 +209,10 @@ class Walk:
             is_doubtful = is_between and not self._pairing.guide.is_ordered
             found.causes, found.when = list(causes), self._blamed + 1e9 * is_doubtful
 
-    def _pairs(
-        self, call: LayerCall, other: LayerCall | None, role: _Role
-    ) -> Iterator[tuple[str, Recorded, Recorded | None, Drift | None]]:
-        """By name. Of the rest, the first pairs with the nearest, and others only if near."""
-        mine: Recordings = getattr(call, role)
-        theirs: Recordings = getattr(other, role) if other else {}
-        spare = {name: each for name, each in theirs.items() if name not in mine}
-        # A model's results all count, so as many as the reference's pair however far off.
-        all_pair = role == "outputs" and len(mine) == len(theirs) and call in self._models
-        for name, own in mine.items():
-            if name in theirs:
-                drift, is_main = self._drift(own, theirs[name], role), name == _first(mine)
-                yield name, own, theirs[name] if drift or is_main else None, drift
-                continue
-            are_main = name == _first(mine) and _first(theirs) in spare
-            drifts = {key: drift for key in spare if (drift := self._drift(own, spare[key], role))}
-            best = min(drifts, key=lambda key: drifts[key].balanced, default=None)
-            is_near = best is not None and drifts[best].balanced < NEAR
-            if best is not None and (are_main or all_pair or is_near):
-                yield name, own, spare.pop(best), drifts[best]
-            else:
-                yield name, own, spare[_first(theirs)] if are_main else None, None
-
-    def _drift(self, own: Recorded, partner: Recorded, role: _Role) -> Drift | None:
-        got, want = self._sides(own, partner)
-        key = own.identity, partner.identity
-        if key not in self._drifts:
-            pair = aligned(got.open(), want.open())
-            ignored = pair and padded_rows(self._padding, pair[0].layout.shape)
-            self._drifts[key] = pair and drift_of(*pair, ignored)
-        if self._drifts[key] or role == "inputs":
-            return self._drifts[key]
-        pair = last_position(got.open(), want.open())
-        return pair and drift_of(*pair)
-
-    def _sides(self, own: _T, other: _T) -> tuple[_T, _T]:
-        """From the guide's and its partner, the port's and the reference's."""
-        return (own, other) if self._follows_port else (other, own)
-
     def _different_inputs(
         self, name: str, own: Recorded, partner: Recorded, drift: Drift | None
     ) -> InputError:
-        how = distance(drift) if drift else f"is {shapes_of(*self._sides(own, partner))}"
+        how = distance(drift) if drift else f"is {shapes_of(*self._pairs.sides(own, partner))}"
         return InputError(
             f"{self._pairing.port.name} and {self._pairing.reference.name} had different inputs: "
             f"{name} {how}",
@@ -258,18 +220,5 @@ class Walk:
         )
 
 
-def _from_positions(port: LayerCall, reference: LayerCall) -> float:
-    """Positions multiply the rounding of frequencies, as in a rotary embedding cast to a half."""
-    if not (port.corners and reference.corners):
-        return 0.0
-    inputs = [each.open() for each in port.inputs.values()]
-    counts = [each for each in inputs if each.layout.dtype.kind == "int" and each.layout.size]
-    return max(map(largest_of, counts)) * rounding_of_vectors(port, reference) if counts else 0.0
-
-
 def _rounding(what: str, narrow: DType | None) -> list[Cause]:
     return [rounded_early(what, narrow)] if narrow else []
-
-
-def _first(tensors: Recordings) -> str:
-    return next(iter(tensors), "")

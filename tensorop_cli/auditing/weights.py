@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from tensorop_cli.auditing.drift import Drift, aligned, drift_of
+from tensorop_cli.auditing.drift import Drift, aligned, drift_of, largest_of
 from tensorop_cli.check.results import Cause
 from tensorop_cli.core.text import format_shape, format_share
 from tensorop_cli.core.views import permuted
@@ -50,7 +50,16 @@ def weight_differences(own: Recordings, right: Recordings) -> Iterator[Cause]:
                 yield Cause("weights-differ", evidence, WEIGHTS_FIX)
 
 
-def rounding_of_vectors(port: LayerCall, reference: LayerCall) -> float:
+def drift_from_positions(port: LayerCall, reference: LayerCall) -> float:
+    """Positions multiply the rounding of frequencies, as in a rotary embedding cast to a half."""
+    if not (port.corners and reference.corners):
+        return 0.0
+    inputs = [each.open() for each in port.inputs.values()]
+    counts = [each for each in inputs if each.layout.dtype.kind == "int" and each.layout.size]
+    return max(map(largest_of, counts)) * _rounding_of_vectors(port, reference) if counts else 0.0
+
+
+def _rounding_of_vectors(port: LayerCall, reference: LayerCall) -> float:
     """The largest absolute error, as a root mean square, that rounding has left in one."""
     errors = [0.0]
     for name in port.corners.keys() & reference.corners.keys():

@@ -4,12 +4,46 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorop_cli.tensors.tensor import HostArray
+from tensorop_cli.check.rows import numbers
+from tensorop_cli.tensors.tensor import HostArray, Tensor
 
 _PROBES = 16
 _WIDEST_HEAD = 512
 _MOST_PAIRS = 1 << 28
-_PAIRS_AT_ONCE = 1 << 20
+_PAIRS_AT_ONCE = 1 << 18
+_LINES, _LONGEST_AXIS = 16, 1 << 14
+_QUANTISED = 0.2
+
+
+def permutation_of(got: Tensor, want: Tensor) -> str | None:
+    """Whether their first or last axis differs only in its order, as far as a few lines show."""
+    shape = want.layout.shape
+    if shape != got.layout.shape or not (got.layout.dtype.is_float and want.layout.dtype.is_float):
+        return None
+    for axis in dict.fromkeys((0, len(shape) - 1)) if shape else ():
+        # One line of values is nearly a permutation of any other like it.
+        if not 4 <= shape[axis] <= min(_LONGEST_AXIS, want.layout.size // 8):
+            continue
+        own, right = (_lines(each, axis) for each in (got, want))
+        order = columns_in(own, right, _QUANTISED) if np.isfinite(own + right).all() else None
+        if order is not None and (np.diff(order) < 0).any():
+            noun = "rows" if len(shape) == 2 and not axis else "columns" if axis else "slices"
+            return f"got has want's {noun} {described(order)}"
+    return None
+
+
+def _lines(tensor: Tensor, axis: int) -> HostArray:
+    """Along the axis, from the start and the end of the others."""
+    shape, left, sizes = tensor.layout.shape, _LINES, []
+    for number, size in reversed(list(enumerate(shape))):
+        sizes.insert(0, size if number == axis else min(size, left))
+        left = left if number == axis else max(left // size, 1)
+    boxes = {
+        tuple((end * (size - n), n) for size, n in zip(shape, sizes, strict=True)): None
+        for end in (0, 1)
+    }
+    parts = (np.moveaxis(numbers(tensor.tile(box)), axis, -1) for box in boxes)
+    return np.concatenate([each.reshape(-1, shape[axis]) for each in parts])
 
 
 def columns_in(got: HostArray, want: HostArray, within: float) -> HostArray | None:

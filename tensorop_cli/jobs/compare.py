@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorop_cli.check.compare import Comparison
 from tensorop_cli.check.plot import MOST_PANELS, Panel, check_plot, plot
+from tensorop_cli.check.reordering import permutation_of
 from tensorop_cli.check.results import Figures
 from tensorop_cli.check.rows import squeezed
 from tensorop_cli.core.errors import InputError
@@ -25,6 +26,8 @@ from tensorop_cli.jobs.result import Described, Result, result
 from tensorop_cli.store.reader import Input, Listing, Reader
 
 _MOST_NAMED = 5
+_MOST_SEARCHED = 64
+"""After so many tensors that are no permutation, the rest are not searched for one."""
 
 
 class ComparedPair(NamedTuple):
@@ -36,6 +39,8 @@ class ComparedPair(NamedTuple):
     problem: str | None
     figures: Figures | None
     relative_l2: float | None = None
+    permutation: str | None = None
+    """How got holds the same rows or columns in another order."""
 
     @property
     def match(self) -> bool:
@@ -57,7 +62,7 @@ class Compared(NamedTuple):
 
 
 def run_compare(job: CompareJob, progress: Progress | None = None) -> Result[Compared]:
-    start, done = perf_counter(), 0
+    start, done, searched = perf_counter(), 0, 0
     got_ref = job.got if isinstance(job.got, str) else "got"
     want_ref = job.want if isinstance(job.want, str) else "want"
     if job.plot is not None:
@@ -66,15 +71,19 @@ def run_compare(job: CompareJob, progress: Progress | None = None) -> Result[Com
         pairing, compared, match = _Pairing(job, reader), PackedList[ComparedPair](), True
         empty: list[str] = []
         for pair in pairing:
-            figures = distance = None
+            figures = distance = order = None
             if pair.is_comparable:
                 with Runtime(job.settings) as runtime:
                     comparison = pair.comparison(job, runtime)
                     runtime.progress = part_of(progress, done, comparison.size, pairing.elements)
                     (figures, distance), done = comparison.figures(), done + comparison.size
+                if figures.mismatches and searched < _MOST_SEARCHED and (distance or 0) > 0.2:
+                    assert pair.got and pair.want
+                    order = permutation_of(with_values(pair.got), with_values(pair.want))
+                    searched += order is None
             got, want = (Described.of(side) if side else None for side in (pair.got, pair.want))
             compared.append(
-                each := ComparedPair(pair.key, got, want, pair.problem, figures, distance)
+                each := ComparedPair(pair.key, got, want, pair.problem, figures, distance, order)
             )
             match &= each.match
             if each.match and figures and not figures.elements:

@@ -28,6 +28,10 @@ ONNX_NODES = {
     "LogSoftmax": ("logsoftmax",),
     "LpNormalization": ("normalize",),
 }
+SKIP_NODES = {
+    "SkipLayerNormalization": ("layernorm", "weight", "bias"),
+    "SkipSimplifiedLayerNormalization": ("rmsnorm", "weight"),
+}
 
 
 class Recognised(NamedTuple):
@@ -120,3 +124,16 @@ def recognise_node(
         "like": "onnx",
     }
     return Recognised(op, {name: each for name, each in found.items() if each is not None})
+
+
+def recognise_skip_node(
+    op_type: str, attributes: Mapping[str, Any], inputs: list[Any]
+) -> tuple[Recognised, Any]:
+    """With the sum that it normalises: of two inputs, and of a bias that follows the weights."""
+    op, *sides = SKIP_NODES[op_type]
+    terms = [each for each in (*inputs[:2], *inputs[2 + len(sides) :]) if each is not None]
+    wide = [each.astype("float32") if each.itemsize < 4 else each for each in terms]
+    found = dict(zip(sides, inputs[2:], strict=False))
+    keywords = {name: each for name, each in found.items() if each is not None}
+    keywords |= {"eps": attributes.get("epsilon", 1e-12), "like": "onnx"}
+    return Recognised(op, keywords), sum(wide[1:], wide[0])

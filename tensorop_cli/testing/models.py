@@ -1,4 +1,4 @@
-"""Recording a model's run, and finding its first bad layer."""
+"""Recording a model's run, and finding its bad layers."""
 
 import os
 from collections.abc import Mapping, Sequence

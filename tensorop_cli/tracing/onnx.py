@@ -1,7 +1,6 @@
 """Recording an ONNX Runtime run, a few nodes at a time so that few values are held."""
 
 import ast
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +10,9 @@ from onnx import helper, numpy_helper
 
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.text import format_list, format_shape
+from tensorop_cli.formats.onnx.reading import external_path
 from tensorop_cli.ops import find_op
-from tensorop_cli.ops.foreign import ONNX_NODES, recognise_node
+from tensorop_cli.ops.foreign import ONNX_NODES, SKIP_NODES, recognise_node, recognise_skip_node
 from tensorop_cli.ops.step import Step
 from tensorop_cli.tensors.tensor import Tensor
 from tensorop_cli.tracing.onnx_values import Value, recordable, result_of, value_of
@@ -20,6 +20,7 @@ from tensorop_cli.tracing.writer import TraceWriter, corner_of, write_trace
 
 _NODES_AT_ONCE = 16
 _STANDARD_DOMAINS = ("", "ai.onnx")
+_REPLAYED = {*ONNX_NODES, *SKIP_NODES}
 
 
 def record_onnx(path: str, inputs: Mapping[str, Tensor], output: str) -> int:
@@ -94,6 +95,9 @@ class _Run:
         if node.domain in _STANDARD_DOMAINS:
             found = recognise_node(node.op_type, attributes, arrays, len(node.output), self._opset)
         inputs = self._tensors(self._reads[at], by_position=True)
+        if node.domain == "com.microsoft" and node.op_type in SKIP_NODES:
+            found, total = recognise_skip_node(node.op_type, attributes, arrays)
+            inputs = {"sum": recordable("sum", total), **inputs}
         writer.put(call, "inputs", inputs)
         if found and node.input[0] in self._values:
             step = Step.read(find_op(found.op), found.keywords)
@@ -126,7 +130,7 @@ class _Run:
         # Between float16 nodes the runtime passes on float32 values. A node that will be replayed
         # starts a part, so that it reads just what the trace holds.
         ahead = range(at + 1, min(at + _NODES_AT_ONCE, len(self.nodes)))
-        self._ran = next((n for n in ahead if self.nodes[n].op_type in ONNX_NODES), ahead.stop)
+        self._ran = next((n for n in ahead if self.nodes[n].op_type in _REPLAYED), ahead.stop)
         nodes = self.nodes[at : self._ran]
         read = dict.fromkeys(name for names in self._reads[at : self._ran] for name in names)
         feeds = {name: self._values[name] for name in read if name in self._values}
@@ -173,21 +177,13 @@ def _load_external_data(message: Any, path: str) -> None:
     elif message.data_location == message.EXTERNAL:
         place = {each.key: each.value for each in message.external_data}
         try:
-            with open(_beside(path, place.get("location", "")), "rb") as file:
+            with open(external_path(path, place.get("location", "")), "rb") as file:
                 file.seek(int(place.get("offset", 0)))
                 message.raw_data = file.read(int(place.get("length", -1)))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, InputError) as error:
             raise InputError(f"cannot read {message.name} of {path}: {error}") from None
         message.data_location = message.DEFAULT
         del message.external_data[:]
-
-
-def _beside(model: str, location: str) -> str:
-    if os.path.isabs(location) or ".." in location.split("/"):
-        raise ValueError(f"{location!r} is not under the model's folder")
-    beside_link = os.path.join(os.path.dirname(model), location)
-    beside_target = os.path.join(os.path.dirname(os.path.realpath(model)), location)
-    return beside_link if os.path.lexists(beside_link) else beside_target
 
 
 def _feeds(graph: Any, inputs: Mapping[str, Tensor]) -> dict[str, Value]:

@@ -47,7 +47,7 @@ def followable(model: Any) -> Iterator[Any]:
         if isinstance(module, torch.jit.ScriptModule):
             raise InputError(
                 f"{name or 'the model'} is scripted or traced, so its layers cannot be seen",
-                "Give the module as it was before torch.jit, or export it to ONNX and capture that.",
+                "Give the module as it was before torch.jit, or capture its ONNX export.",
             )
     with torch.compiler.set_stance("force_eager"):
         yield getattr(model, "_orig_mod", model)
@@ -183,8 +183,8 @@ def _other_arguments(given: Mapping[str, Any]) -> dict[str, str]:
 
 def _is_compiled(module: Any) -> bool:
     """Whether its code is, or that of a caller."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(None))
-    return hasattr(module.forward, "get_compiler_config") or "torch._dynamo.eval_frame" in callers
+    callers = (frame.f_code.co_name for frame, _ in walk_stack(None))
+    return hasattr(module.forward, "get_compiler_config") or "compile_wrapper" in callers
 
 
 def _likeness(module: Any) -> dict[str, str | int]:

@@ -226,3 +226,22 @@ def test_a_full_disk_gives_one_line_and_keeps_the_old_trace(cli, room):
     )
     assert job.communicate()[1] == b"error: cannot write m.h5: File too large\n"
     assert job.returncode == 3 and snapshot() == before
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("is_rms", [False, True])
+def test_a_skip_normalization_is_replayed_on_its_sum(cli, is_rms, dtype):
+    kind = "SkipSimplifiedLayerNormalization" if is_rms else "SkipLayerNormalization"
+    names = ["x", "skip", "gain", *["shift"] * (not is_rms), "bias"]
+    held = {"skip": X[None, ::-1], "gain": GAIN, "shift": X[0], "bias": X[1]}
+    weights = [numpy_helper.from_array(held[name].astype(dtype), name) for name in names[1:]]
+    node = helper.make_node(kind, names, ["y"], domain="com.microsoft", epsilon=0.01)
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    x, y = ([helper.make_tensor_value_info(n, element, (1, *X.shape))] for n in "xy")
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph([node], "skip", x, y, weights)
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), "m.onnx")
+    np.save("x.npy", X[None].astype(dtype))
+    assert cli("capture", "m.onnx", "--input", "x=x.npy", "-o", "t.h5").code == 0
+    layer = audit("t.h5").record["layers"][0]
+    assert (layer["op"], layer["verdict"]) == ("rmsnorm" if is_rms else "layernorm", "ok")

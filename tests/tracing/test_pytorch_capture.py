@@ -160,3 +160,41 @@ def test_a_full_disk_gives_one_error_and_keeps_the_old_trace(tmp_path, room, swa
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_bytes() == old and os.listdir(tmp_path) == ["t.h5"] and not has_hooks(model)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_compiled_model_is_recorded_whole_and_says_what_was_not_seen(tmp_path, is_warm):
+    model, x = built(ConvNet), ConvNet.sample()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    if is_warm:
+        compiled(x)
+    for given in (compiled, model):
+        with pytest.warns(UserWarning, match="ran uncompiled"), capture(given, tmp_path / "t.h5"):
+            compiled(x)
+        report = audit(tmp_path / "t.h5", model)
+        assert report.match
+        assert {"conv1", "bn2"} < {each["layer"] for each in report.record["layers"]}
+        assert "compiler's own kernels were not seen" in str(report)
+
+
+@pytest.mark.filterwarnings("error:compiled", "ignore:None of the inputs")
+@pytest.mark.parametrize("reenters", [False, True])
+def test_checkpointing_records_each_layer_once(tmp_path, reenters):
+    class Checkpointed(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=reenters)
+
+    model = Checkpointed(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 8))
+    with capture(model, tmp_path / "t.h5"):
+        model(torch.randn(4, 8, requires_grad=True)).sum().backward()
+    report = audit(tmp_path / "t.h5", model)
+    assert [(e["layer"], e["verdict"]) for e in report.record["layers"]] == [
+        (name, "ok") for name in ("0", "1", "2", "")
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_refused(tmp_path):
+    model = torch.nn.Sequential(torch.jit.script(torch.nn.ReLU()))
+    with pytest.raises(InputError, match="0 is scripted"), capture(model, tmp_path / "t.h5"):
+        model(torch.ones(2))

@@ -9,16 +9,17 @@ import numpy as np
 
 from tensorop_cli.auditing.job import QUANTISED, AuditedLayer, Findings, layer_title, some_layers
 from tensorop_cli.auditing.live.causes import Failure
+from tensorop_cli.auditing.live.endings import refuse_stopped_early, unfit_outputs
 from tensorop_cli.auditing.live.hooks import ModuleCall
 from tensorop_cli.auditing.live.judge import Judge, Outcome
 from tensorop_cli.auditing.live.partners import Partners, first_of
 from tensorop_cli.auditing.live.runs import Run
 from tensorop_cli.auditing.live.segments import Segment
 from tensorop_cli.auditing.live.tape import Recording, Site
-from tensorop_cli.auditing.pairing import numbered, series_of
+from tensorop_cli.auditing.pairing import numbered
 from tensorop_cli.check.results import Cause
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.text import format_shape, plural
+from tensorop_cli.core.text import plural
 from tensorop_cli.tracing.trace import LayerCall, Trace, calls_within
 
 
@@ -117,46 +118,30 @@ class Ledger:
         entry = self._entries.get(call) or next(entries)
         entry.causes, entry.when = [cause], len(self._failures)
 
-    def check_results(self, partial: bool) -> None:
-        """No later layer shows a fault in what a run ends with, so that must have been judged."""
-        recording, port = self.recording, self.port
-        judged = [each for each in recording.sites if each.maker]
-        if not judged:
+    def blame_results(self, partial: bool) -> None:
+        for call, cause, is_final in unfit_outputs(self.recording, self._partners, self._run):
+            if not is_final:
+                self.warnings.append(
+                    f"{layer_title(call.layer)} was not compared: {cause.evidence}"
+                )
+            elif not (self._entries[call].causes or (partial and call in self._run.top)):
+                self.blame_lost(call, cause)
+
+    def refuse_unjudged(self, partial: bool) -> None:
+        """A run that has no fault so far passes only if what it ends with was judged."""
+        name, entries = self.port.name, [self._entries[each] for each in self._calls]
+        if not any(each.maker for each in self.recording.sites):
             raise InputError(
-                f"no layer of {port.name} has the name or the values of one of the model's",
+                f"no layer of {name} has the name or the values of one of the model's",
                 "Run both on the same input, or pair some layers with --rename OLD=NEW.",
             )
-        last = max(map(recording.calls.index, (each.call for each in judged[-8:])))
-        for number, call in enumerate(recording.calls):
-            own = self._partners[call.place].calls[0] if call in recording.unfit else None
-            if own and (cause := _unfit(call, own, recording.unfit[call])):
-                if (number >= last and call.parent) or not (call.parent or partial):
-                    self.blame_lost(own, cause) if not self._entries[own].causes else None
-                elif call.parent:
-                    self.warnings.append(
-                        f"{layer_title(own.layer)} was not compared: {cause.evidence}"
-                    )
-        if partial or any(self._entries[each].causes for each in self._calls):
+        if partial or any(each.causes for each in entries):
             return
-        paired = {
-            series_of(LayerCall(e.layer)) for e in recording.calls if e.place in self._partners
-        }
-        later = recording.calls[last + 1 :]
-        rest = [
-            e
-            for e in later
-            if e.place not in self._partners and series_of(LayerCall(e.layer)) in paired
-        ]
-        if rest and not any(each in recording.passed_on for each in later[-1:]):
+        refuse_stopped_early(name, self.recording, self._partners)
+        last = [each for each in self._calls if each.outputs][-1]
+        if self.port.is_ordered and self._entries[last].drift is None:
             raise InputError(
-                f"{port.name} looks truncated: it is right as far as {recording.calls[last].layer}, "
-                f"and lacks {plural(len(rest), 'later call')} of the reference, from {rest[0].layer}",
-                "If it is meant to stop there, pass --partial.",
-            )
-        ending = [each for each in self._calls if each.outputs][-1]
-        if port.is_ordered and self._entries[ending].drift is None:
-            raise InputError(
-                f"the last layer of {port.name}, {layer_title(ending.layer)}, pairs with none of the model's",
+                f"{name} ends with {layer_title(last.layer)}, which pairs with no layer",
                 "Pair it with --rename OLD=NEW or, to judge only the others, pass --partial.",
             )
 
@@ -193,27 +178,6 @@ class Ledger:
         caller = self._callers.setdefault(site.maker, LayerCall(site.maker.layer))
         self._entries.setdefault(caller, _Entry(counterpart=site.maker.layer))
         return caller
-
-
-def _unfit(call: ModuleCall, own: LayerCall, shapes: dict[str, tuple[int, ...]]) -> Cause | None:
-    """For a main output, or one of the model's that the port has by the same name."""
-    named = [name for name in shapes if name in own.outputs and not call.parent]
-    name = next(iter([call.main_output] * (call.main_output in shapes) + named), None)
-    if name is None or not (own.outputs or own.returned):
-        return None
-    if not own.outputs:
-        evidence = f"it returns a {own.returned} with no tensor, unlike the reference"
-        return Cause("output-missing", evidence, "return what that does", source=call.line)
-    # A run without labels has no loss.
-    if name not in own.outputs and not math.prod(shapes[name]) > 1 and len(shapes) == 1:
-        return None
-    layout = own.outputs.get(name, first_of(own.outputs)).open().layout
-    evidence = (
-        f"its output is {layout.dtype} {format_shape(layout.shape)}, "
-        f"against {format_shape(shapes[name])} in the reference"
-    )
-    fix = "give it the reference's sizes and axes or, if the port stops early, pass --partial"
-    return Cause("wrong-shape", evidence, fix, source=call.line)
 
 
 def _layer(call: LayerCall, entry: _Entry, number: int) -> AuditedLayer:

@@ -153,11 +153,11 @@ class Diagnoser(NamedTuple):
 
     def _searched(self, failure: Failure) -> list[Cause]:
         site, segment, outcome, _ = failure
-        trials = self.judge.trials(site, by_heads(segment), outcome.form)
+        trials = self.judge.trials(site, segment, outcome.form)
         if (trial := next((each for each in trials if not each.judgement.match), None)) is None:
             return []
         call = ReferenceCall(site.call.module, (), {}, "torch")
-        check = ReferenceCheck(call, trial.segment.program, {OUTPUT: trial.got})
+        check = ReferenceCheck(call, by_heads(trial.segment).program, {OUTPUT: trial.got})
         graph = Graph(check.program, trial.precision.half, {})
         found = head_causes(Search(graph, trial.got, trial.judgement, _BUDGET))
         found = found or diagnosed(check, OUTPUT, trial.judgement)

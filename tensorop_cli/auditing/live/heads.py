@@ -25,7 +25,7 @@ def head_causes(search: Search) -> list[Cause]:
     heads = [at for at in inputs if len(graph.nodes[at].shape) == 4]
     if not (heads[1:] and any(graph.steps("product"))):
         return []
-    inputs = [at for at in inputs if at not in graph.masks]
+    inputs = [at for at in inputs if at not in graph.masks and graph.values[at].size]
     if not (heads := [at for at in heads if at in inputs][:_MOST_INPUTS]):
         return []
     edits = (*_other_rotations(graph, heads, inputs), *_other_groups(graph, heads))

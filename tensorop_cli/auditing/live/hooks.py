@@ -116,7 +116,7 @@ def _swapped(value: Any, name: str, new: Tensors) -> Any:
     held: Any = vars(value) if is_dataclass(value) and not isinstance(value, Mapping) else value
     for key, each in list(held.items() if isinstance(held, Mapping) else enumerate(held)):
         if (changed := _swapped(each, f"{prefix}{key}", new)) is not each:
-            held[key] = changed  # type: ignore[index]
+            held[key] = changed
     return value
 
 

@@ -14,7 +14,7 @@ from tensorop_cli.auditing.padding import Padding, padded_rows
 from tensorop_cli.auditing.precision import Precision
 from tensorop_cli.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, HALVES, DType, coarser
 from tensorop_cli.reference.judging import Got, Judgement, judge
-from tensorop_cli.reference.noise import Narrowing
+from tensorop_cli.reference.narrowing import Narrowing
 from tensorop_cli.reference.program import Unfollowable
 from tensorop_cli.reference.rounding import parts
 from tensorop_cli.tensors.tensor import HostArray

@@ -61,11 +61,13 @@ class _Option(NamedTuple):
     distance: float
 
 
-def matched(model: Any, run: Run, named: Partners, strangers: Sequence[LayerCall]) -> Partners:
+def matched(
+    model: Any, run: Run, named: Partners, strangers: Sequence[LayerCall], is_ordered: bool
+) -> Partners:
     """`strangers` are the port's calls with names that the model lacks, as they ended."""
 
     def passed(rules: dict[_Series, _Rule]) -> _Pass:
-        found = _Pass(named, strangers, rules)
+        found = _Pass(named, strangers, rules, is_ordered)
         with visiting(model, found):
             run.start()
         return found
@@ -90,8 +92,13 @@ class _Pass:
     """One run of the reference, which pairs what it can."""
 
     def __init__(
-        self, named: Partners, strangers: Sequence[LayerCall], rules: dict[_Series, _Rule]
+        self,
+        named: Partners,
+        strangers: Sequence[LayerCall],
+        rules: dict[_Series, _Rule],
+        is_ordered: bool,
     ) -> None:
+        self._is_ordered = is_ordered
         self.partners, self.rules, self.confirmed = dict(named), dict(rules), 0
         self._strangers, self._cursor, self._misses = strangers, 0, 0
         self._free: dict[LayerCall, HostArray] = {}
@@ -125,6 +132,12 @@ class _Pass:
 
     def _search(self, call: ModuleCall, inputs: Tensors, output: Any) -> None:
         want, series = values_of(output), _series(call.layer, type(call.module).__name__)
+        rule = self.rules.get(series)
+        found = rule and self._by_rule(rule, want)
+        if found and is_same(found[1]):
+            self.confirmed += 1
+            self._pair(call, series, *found)
+            return
         fits = list(self._candidates(want))
         is_passed_on = output is self._latest or (
             call.is_leaf
@@ -137,7 +150,7 @@ class _Pass:
             calls, fit = min(same, key=lambda each: each[1].distance)
             self.confirmed += 1
             self._pair(call, series, self._partner(call, calls, fit, inputs), fit)
-        elif (rule := self.rules.get(series)) and (found := self._by_rule(rule, want)):
+        elif found:
             self._pair(call, series, *found)
         elif not is_passed_on and not self._pair_by_input(call, series, inputs, fits):
             self._misses += 1
@@ -146,7 +159,8 @@ class _Pass:
     def _candidates(self, want: HostArray) -> Iterator[tuple[tuple[LayerCall, ...], Fit]]:
         for calls in self._groups():
             fit = fitted([first_of(each.outputs) for each in calls], want)
-            if fit and self._is_free(Partner(calls, columns=fit.source.columns)):
+            is_whole = fit and not (calls[1:] and _width(calls) != want.shape[-1:])
+            if fit and is_whole and self._is_free(Partner(calls, columns=fit.source.columns)):
                 yield calls, fit
 
     def _groups(self) -> Iterator[tuple[LayerCall, ...]]:
@@ -155,7 +169,7 @@ class _Pass:
             [each for each in part if each not in self._free or self._free[each].any()]
             for part in (self._strangers[: self._cursor], self._strangers[self._cursor :])
         ]
-        window = [*unpaired[1][:_AHEAD], *unpaired[0][-_BEHIND:]]
+        window = [*unpaired[1][: _AHEAD if self._is_ordered else None], *unpaired[0][-_BEHIND:]]
         for at, call in enumerate(window):
             yield (call,)
             for group in (tuple(window[at : at + n]) for n in (2, 3) if at + n <= len(window)):
@@ -223,7 +237,7 @@ class _Pass:
                 self._options.append(_Option(call.place, series, partner, fit.distance))
         # A part of a fused layer that has the same input.
         for calls in self._groups() if call.is_leaf and want.ndim else ():
-            width = first_of(calls[0].outputs).open().layout.shape[-1:]
+            width = _width(calls[:1])
             is_wider = not calls[1:] and not calls[0].children and width > want.shape[-1:]
             if is_wider and (given := self._input_fit(calls, inputs)) and is_same(given):
                 free = np.flatnonzero(self._free.get(calls[0], np.ones(width, bool)))
@@ -235,10 +249,10 @@ class _Pass:
         self.partners[call.place], self._misses = partner, 0
         self.rules.setdefault(series, _rule(partner))
         for each in partner.calls:
-            width = first_of(each.outputs).open().layout.shape[-1:]
+            width = _width([each])
             free = self._free.setdefault(each, np.ones(width, bool))
             free[partner.columns if _is_part(partner) else ...] = False
-            self._cursor = max(self._cursor, self._strangers.index(each))
+            self._cursor = max(self._cursor, self._strangers.index(each) * self._is_ordered)
 
     def _is_free(self, partner: Partner) -> bool:
         frees = [self._free[each] for each in partner.calls if each in self._free]
@@ -248,7 +262,13 @@ class _Pass:
 def _is_part(partner: Partner) -> bool:
     if partner.columns is None or partner.calls[1:]:
         return False
-    return (partner.columns.size,) < first_of(partner.calls[0].outputs).open().layout.shape[-1:]
+    return (partner.columns.size,) < _width(partner.calls)
+
+
+def _width(calls: Sequence[LayerCall]) -> tuple[int, ...]:
+    """Of their outputs, side by side. A scalar has none."""
+    sizes = [n for each in calls for n in first_of(each.outputs).open().layout.shape[-1:]]
+    return (sum(sizes),) * bool(sizes)
 
 
 def _series(layer: str, kind: str) -> _Series:

@@ -21,6 +21,7 @@ from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import whole_box
 from tensorop_cli.core.text import format_shape, format_share
 from tensorop_cli.engine.plan import boxes, leading_tile
+from tensorop_cli.jobs.job import with_values
 from tensorop_cli.store.reader import Reader
 from tensorop_cli.tensors.tensor import HostArray, Tensor
 from tensorop_cli.tracing.pytorch import plain_name
@@ -55,7 +56,7 @@ def stored_weights(given: Any, reader: Reader) -> Stored:
         raise InputError(f"{given} is one tensor", "Name the port's whole file of weights.")
     tensors = {
         plain_name(entry.key.removeprefix(listing.group).replace("/", ".")): partial(
-            lambda entry: listing.open(entry).tensor, entry
+            lambda entry: with_values(listing.open(entry)), entry
         )
         for entry in listing.entries
         if entry.layout
@@ -140,7 +141,7 @@ class PortWeights:
             yield [best]
 
     def _forms(self, parts: list[Any], name: str, right: Any) -> Iterator[Any]:
-        """Those with the reference's shape, once the orders that the activations show are undone."""
+        """Those of the reference's shape, once the orders that activations show are undone."""
         layer = name.rpartition(".")[0]
         outputs, inputs = (self._orders.get((layer, role)) for role in ("outputs", "inputs"))
         for axis in (0, 1)[: 1 + (right.ndim == 2)]:

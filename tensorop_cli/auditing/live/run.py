@@ -1,4 +1,4 @@
-"""An audit against a live model: pair its layers, record it, and judge each of the port's tensors."""
+"""An audit against a live model: pair its layers, record it, and judge the port's tensors."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -27,15 +27,16 @@ from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.progress import Progress, part_of
 from tensorop_cli.core.renames import renamed_keys
 from tensorop_cli.core.text import format_share
+from tensorop_cli.jobs.job import with_values
 from tensorop_cli.reference.calls import work_of
 from tensorop_cli.store.reader import Reader
 from tensorop_cli.tracing.pytorch import followable, modules_of
-from tensorop_cli.tracing.trace import LayerCall, Trace, calls_within
+from tensorop_cli.tracing.trace import Trace, calls_within
 
-# A search for a cause runs the layer some hundreds of times. This many elements are searched in
-# all, once the first layer of each series has been.
-_WORK_SEARCHED = 2e7
-_MOST_SERIES_SEARCHED = 6
+# A search for a cause runs the layer some hundreds of times. Besides the first of each series,
+# layers are searched until one run of them all comes to this many elements.
+_WORK_SEARCHED = 3e7
+_MOST_SERIES_SEARCHED = 12
 
 
 def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | None) -> Findings:
@@ -48,11 +49,11 @@ def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | 
     ledger.warnings += [f"--rename {rule} fits no layer of {port.name}" for rule in unused]
     inputs = job.inputs
     if job.input_refs:
-        inputs = {name: reader.open(ref).tensor for name, ref in job.input_refs.items()}
+        inputs = {name: with_values(reader.open(ref)) for name, ref in job.input_refs.items()}
     with followable(job.model) as model:
         runs = runs_of(port.top, port.is_dump, model, inputs)
         for number, run in enumerate(runs):
-            partners, recording = _followed(model, run, renamed)
+            partners, recording = _followed(model, run, renamed, port.is_ordered)
             ledger.begin(run, recording, partners)
             weights = PortWeights(stored, model, recording, partners)
             judge = _judge_for(job, port, run, recording, weights, stored)
@@ -62,7 +63,8 @@ def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | 
                 failures,
                 Diagnoser(judge, recording, weights, Replayer(job.settings), run.steps),
             )
-            ledger.check_results(job.partial)
+            ledger.blame_results(job.partial)
+            ledger.refuse_unjudged(job.partial)
             if job.weights is not None and not weights.used:
                 hint = "Give the weights of the port that was captured."
                 raise InputError("none of the port's weights is one of the model's", hint)
@@ -77,7 +79,9 @@ def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | 
     return ledger.findings()
 
 
-def _followed(model: Any, run: Run, renamed: dict[str, str]) -> tuple[Partners, Recording]:
+def _followed(
+    model: Any, run: Run, renamed: dict[str, str], is_ordered: bool
+) -> tuple[Partners, Recording]:
     calls, modules = list(calls_within(run.top)), modules_of(model)
     partners = {p: each for p, each in partners_by_name(calls, renamed).items() if p[0] in modules}
     named = {each.calls[0]: modules[layer] for (layer, _), each in partners.items()}
@@ -87,7 +91,7 @@ def _followed(model: Any, run: Run, renamed: dict[str, str]) -> tuple[Partners, 
     try:
         with torch.random.fork_rng([]):
             if strangers := [call for call in calls if call not in known and call.outputs]:
-                partners = matched(model, run, partners, strangers)
+                partners = matched(model, run, partners, strangers, is_ordered)
             return partners, recorded(model, run, partners)
     except (InputError, MemoryError):
         raise
@@ -116,6 +120,8 @@ def _judged(
     recording, failures, quantisation = ledger.recording, [], Quantisation()
     for number, site in enumerate(recording.sites):
         segment = segment_of(recording, site)
+        if segment.unknown and site.call.module.training and "random" in segment.unknown:
+            raise InputError(segment.unknown, "Put the model in eval mode.")
         if not weights.used and quantisation.explains(site, segment):
             outcome = Outcome(False, site.distance, None)
         else:
@@ -142,11 +148,11 @@ def _diagnose(ledger: Ledger, failures: Sequence[Failure], diagnoser: Diagnoser)
     for failure in failures:
         if ledger.is_blamed(failure):
             continue
-        series = series_of(LayerCall(failure.site.call.layer))
+        series = series_of(failure.site.call.layer)
         is_first = not searched[series] and len(searched) < _MOST_SERIES_SEARCHED
         if searches := is_first or work < _WORK_SEARCHED:
             searched[series] += 1
-            work += 4 * work_of(failure.segment.program)
+            work += work_of(failure.segment.program)
         ledger.blame(failure, diagnoser.causes(failure, searches))
 
 

@@ -19,7 +19,7 @@ OUTPUT = "y"
 _LARGE_WEIGHT = 1 << 22
 _MOST_WEIGHTS_KEPT = 1 << 25
 _TURNS = {"t", "permute", "transpose", "alias", "detach", "clone"}
-_RESHAPES = {"view": np.reshape, "expand": np.broadcast_to}
+_RESHAPES: dict[str, Callable[..., Any]] = {"view": np.reshape, "expand": np.broadcast_to}
 
 WeightOf = Callable[[str], Any]
 """From its name in the reference, a weight as a PyTorch tensor."""

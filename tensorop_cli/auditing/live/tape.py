@@ -91,7 +91,7 @@ def recorded(model: Any, run: Run, partners: Partners) -> Recording:
         return steps.recording
 
 
-class _LazySteps(_Steps):
+class _LazySteps(_Steps):  # type: ignore[no-untyped-call]
     """Weights and the port's tensors are read when a step needs them, and are not kept."""
 
     def __init__(self, tape: Tape, undo: ExitStack, recording: Recording, model: Any) -> None:

@@ -1,4 +1,4 @@
-"""`audit`: the first bad layer of a model."""
+"""`audit`: the bad layers of a model."""
 
 import os
 import re
@@ -107,7 +107,7 @@ def _junit_cases(found: Audited, warnings: list[str]) -> Iterator[JunitCase]:
 COMMAND = Command(
     make_parser(
         "audit",
-        "Find the first bad layer of a model, and say what is wrong with it.",
+        "Find the bad layers of a ported model, and say what is wrong with each.",
         "port.h5 --against model.py:load",
         [
             argument("trace", "TRACE", "What capture wrote, or a file or folder of dumps."),

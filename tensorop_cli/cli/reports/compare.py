@@ -94,6 +94,7 @@ def _pair_report(pair: ComparedPair) -> Report:
     lines: list[Fact] = [(verdict(pair.match), headline)]
     lines += [("values", f"apart from that: {_headline(found)}")] if found and pair.problem else []
     lines += [("where", found.where.summary)] if found and found.where else []
+    lines += [("order", pair.permutation)] if pair.permutation else []
     for name, (ref, layout, _) in sides.items():
         lines.append((name, f"{ref}, {layout.dtype} {format_shape(layout.shape)}"))
     if pair.relative_l2:
@@ -141,7 +142,7 @@ def _key_row(pair: ComparedPair, found: Figures) -> list[str | Text]:
         f"{found.mismatches:,} of {found.elements:,}",
         ", ".join(errors) or "0",
         f"{pair.relative_l2:.3g}",
-        found.where.summary if found.where else "",
+        pair.permutation or (found.where.summary if found.where else ""),
     ]
 
 

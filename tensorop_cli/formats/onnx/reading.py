@@ -183,20 +183,8 @@ class OnnxFile(IndexedContainer):
             raise InputError(f"{name} is damaged: it has two values for one index")
         return SparseStorage(np.ravel(positions), values.ravel())
 
-    def _external_path(self, proto: Proto) -> str:
-        """It may be a link that leads anywhere, as in a cache of downloads."""
-        location, model = proto.external.get("location", ""), self.source.path
-        name = os.path.normpath(location)
-        if not location or "\0" in name or os.path.isabs(name) or ".." in name.split("/"):
-            raise InputError(
-                f"its values are in {location!r}, which is not under the model's folder"
-            )
-        # A model that is itself a link may have its data beside the link or beside its target.
-        paths = [os.path.join(os.path.dirname(e), name) for e in (model, os.path.realpath(model))]
-        return next(filter(os.path.lexists, paths), paths[0])
-
     def _external_place(self, proto: Proto, nbytes: int) -> tuple[str, range]:
-        path = self._external_path(proto)
+        path = external_path(self.source.path, proto.external.get("location", ""))
         if not os.path.isfile(path):
             raise InputError(f"its values are in {path}, which is missing")
         offset, length = proto.external.get("offset", "0"), proto.external.get("length")
@@ -205,6 +193,16 @@ class OnnxFile(IndexedContainer):
         if (end := int(offset) + nbytes) > (size := os.path.getsize(path)):
             raise InputError(f"its values end at byte {end:,} of {path}, which has {size:,}")
         return path, range(int(offset), end)
+
+
+def external_path(model: str, location: str) -> str:
+    """Of a tensor's values. It may be a link that leads anywhere, as in a cache of downloads."""
+    name = os.path.normpath(location)
+    if not location or "\0" in name or os.path.isabs(name) or ".." in name.split("/"):
+        raise InputError(f"its values are in {location!r}, which is not under the model's folder")
+    # A model that is itself a link may have its data beside the link or beside its target.
+    paths = [os.path.join(os.path.dirname(e), name) for e in (model, os.path.realpath(model))]
+    return next(filter(os.path.lexists, paths), paths[0])
 
 
 def _dtype_of(name: str) -> tuple[DType | None, str | None]:
