@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorop_cli.auditing.job import QUANTISED, AuditedLayer, Findings, layer_title, some_layers
-from tensorop_cli.auditing.live.causes import Failure
+from tensorop_cli.auditing.live.causes import JudgedSite
 from tensorop_cli.auditing.live.endings import refuse_stopped_early, unfit_outputs
 from tensorop_cli.auditing.live.hooks import ModuleCall
-from tensorop_cli.auditing.live.judge import Judge, Outcome
+from tensorop_cli.auditing.live.judge import Judge, SiteVerdict
 from tensorop_cli.auditing.live.partners import Partners, first_of
 from tensorop_cli.auditing.live.runs import Run
 from tensorop_cli.auditing.live.segments import Segment
@@ -42,7 +42,7 @@ class Ledger:
         self._entries: dict[LayerCall, _Entry] = {}
         self._missing: dict[str, None] = {}
         self._unfollowed: dict[str, list[str]] = defaultdict(list)
-        self._failures: dict[int, tuple[int, Failure]] = {}
+        self._judged: dict[int, tuple[int, JudgedSite]] = {}
 
     @property
     def has_fault(self) -> bool:
@@ -71,7 +71,7 @@ class Ledger:
                 f"on all {sum(run.steps):,} positions"
             )
 
-    def holder(self, site: Site, judge: Judge, segment: Segment, outcome: Outcome) -> LayerCall:
+    def holder(self, site: Site, judge: Judge, segment: Segment, outcome: SiteVerdict) -> LayerCall:
         """The port's call that has the tensor or, of several, the most errors."""
         calls = self._partners[site.call.place].calls
         if not calls[1:] or outcome.match or outcome.unfollowed or site.role == "inputs":
@@ -82,13 +82,13 @@ class Ledger:
         ends = np.cumsum([first_of(each.outputs).open().layout.shape[-1] for each in calls])
         return calls[int(np.argmax([each.mean() for each in np.split(by_column, ends[:-1])]))]
 
-    def enter(self, failure: Failure, cost: float | None) -> None:
-        site, _, outcome, port = failure
-        self._failures[id(site)] = len(self._failures), failure
+    def enter(self, judged: JudgedSite, cost: float | None) -> None:
+        site, _, outcome, port = judged
+        self._judged[id(site)] = len(self._judged), judged
         if site.maker is None:
             return
         owners = self._partners[site.call.place].calls if site.role == "outputs" else ()
-        for owner in owners or [self._owner(failure)]:
+        for owner in owners or [self._owner(judged)]:
             entry = self._entries[owner]
             if outcome.drift >= (entry.drift or 0):
                 entry.drift, entry.allowed = outcome.drift, outcome.allowed
@@ -96,27 +96,27 @@ class Ledger:
         if outcome.unfollowed:
             self._unfollowed[outcome.unfollowed].append(layer_title(port.layer))
 
-    def failure_at(self, site: Site) -> Failure:
-        return self._failures[id(site)][1]
+    def judged_at(self, site: Site) -> JudgedSite:
+        return self._judged[id(site)][1]
 
-    def is_blamed(self, failure: Failure) -> bool:
-        causes = self._entries[self._owner(failure)].causes
+    def is_blamed(self, judged: JudgedSite) -> bool:
+        causes = self._entries[self._owner(judged)].causes
         return bool(causes) and causes[0].id != QUANTISED
 
-    def blame(self, failure: Failure, causes: Sequence[Cause]) -> None:
-        owner, site = self._owner(failure), failure.site
-        if self.is_blamed(failure):
+    def blame(self, judged: JudgedSite, causes: Sequence[Cause]) -> None:
+        owner, site = self._owner(judged), judged.site
+        if self.is_blamed(judged):
             return
-        if site.role == "inputs" and owner is failure.port and site.maker:
+        if site.role == "inputs" and owner is judged.port and site.maker:
             made = f"its input, which {layer_title(site.maker.layer)} makes in the reference,"
-            causes = [c._replace(evidence=c.evidence.replace(failure.what, made)) for c in causes]
+            causes = [c._replace(evidence=c.evidence.replace(judged.what, made)) for c in causes]
         entry = self._entries[owner]
-        entry.causes, entry.when = causes, self._failures[id(site)][0]
+        entry.causes, entry.when = causes, self._judged[id(site)][0]
 
     def blame_lost(self, call: LayerCall, cause: Cause) -> None:
         entries = (e for own, e in self._entries.items() if own is call or own.layer == call.layer)
         entry = self._entries.get(call) or next(entries)
-        entry.causes, entry.when = [cause], len(self._failures)
+        entry.causes, entry.when = [cause], len(self._judged)
 
     def blame_results(self, partial: bool) -> None:
         for call, cause, is_final in unfit_outputs(self.recording, self._partners, self._run):
@@ -164,9 +164,9 @@ class Ledger:
         notes = list(dict.fromkeys(self.notes))
         return Findings(layers, first, list(self._missing), [*self.warnings, *unfollowed], notes)
 
-    def _owner(self, failure: Failure) -> LayerCall:
+    def _owner(self, judged: JudgedSite) -> LayerCall:
         """A flat dump lacks the callers of its layers. If names are shared, it gets the model's."""
-        site, port = failure.site, failure.port
+        site, port = judged.site, judged.port
         if site.role == "outputs" or site.maker is None:
             return port
         if port in self._parents:

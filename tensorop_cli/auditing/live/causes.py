@@ -10,7 +10,7 @@ import torch
 from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.auditing.drift import held_dtype
 from tensorop_cli.auditing.live.heads import head_causes
-from tensorop_cli.auditing.live.judge import Judge, Outcome, Trial
+from tensorop_cli.auditing.live.judge import Judge, JudgedPart, SiteVerdict
 from tensorop_cli.auditing.live.port_weights import PortWeights, equal_weight
 from tensorop_cli.auditing.live.segments import OUTPUT, Segment, by_heads
 from tensorop_cli.auditing.live.tape import Recording, Site
@@ -34,10 +34,10 @@ from tensorop_cli.tracing.writer import corner_of
 _BUDGET = 2e8
 
 
-class Failure(NamedTuple):
+class JudgedSite(NamedTuple):
     site: Site
     segment: Segment
-    outcome: Outcome
+    outcome: SiteVerdict
     port: LayerCall
     """The call that has the tensor."""
 
@@ -71,48 +71,48 @@ class Diagnoser(NamedTuple):
     steps: Sequence[int]
     """Of decoding."""
 
-    def causes(self, failure: Failure, searches: bool) -> list[Cause]:
+    def causes(self, judged: JudgedSite, searches: bool) -> list[Cause]:
         """The quick guesses come first. Without `searches` they are the only ones."""
-        if failure.outcome.unfollowed:
-            return [failure.unexplained(failure.outcome.unfollowed)]
+        if judged.outcome.unfollowed:
+            return [judged.unexplained(judged.outcome.unfollowed)]
         found = (
-            self._other_tensor(failure)
-            or self._rounding(failure)
-            or self._of_op(failure)
-            or self._other_weights(failure)
-            or (self._searched(failure) if searches else [])
-            or [failure.unexplained("only the first layers with such errors are diagnosed")]
+            self._other_tensor(judged)
+            or self._rounding(judged)
+            or self._of_op(judged)
+            or self._other_weights(judged)
+            or (self._searched(judged) if searches else [])
+            or [judged.unexplained("only the first layers with such errors are diagnosed")]
         )
-        return [each._replace(source=each.source or failure.line) for each in found]
+        return [each._replace(source=each.source or judged.line) for each in found]
 
-    def _other_tensor(self, failure: Failure) -> list[Cause]:
+    def _other_tensor(self, judged: JudgedSite) -> list[Cause]:
         """The reference passes one layer's output on unchanged, and the port passes another's."""
-        site, nodes = failure.site, failure.segment.nodes
-        if len(nodes) > 1 or not failure.segment.given:
+        site, nodes = judged.site, judged.segment.nodes
+        if len(nodes) > 1 or not judged.segment.given:
             return []
         for other in self.recording.sites:
             if other.source.identity == site.source.identity and other.role == "outputs":
                 if other is site:
                     break
                 evidence = (
-                    f"{failure.what} is the output of {other.call.layer}, "
+                    f"{judged.what} is the output of {other.call.layer}, "
                     f"and in the reference {nodes[0].caller.function}"
                 )
                 fix = "pass each tensor where the reference does"
                 return [Cause("operands-swapped", evidence, fix, stage="addressing")]
         return []
 
-    def _rounding(self, failure: Failure) -> list[Cause]:
-        site, segment, *_ = failure
+    def _rounding(self, judged: JudgedSite) -> list[Cause]:
+        site, segment, *_ = judged
         held = held_dtype(site.source.parts[0].open())
         is_new = held in HALVES and held != self.judge.dtype_of(site.source)
         if is_new and self.judge.outcome(site, segment, held).match:
-            return [rounded_early(failure.what, held)]
+            return [rounded_early(judged.what, held)]
         return []
 
-    def _of_op(self, failure: Failure) -> list[Cause]:
+    def _of_op(self, judged: JudgedSite) -> list[Cause]:
         """A norm or a softmax has causes of its own, if the reference's layer is that op."""
-        site, segment, _, port = failure
+        site, segment, _, port = judged
         inputs = list(segment.given.values())
         if site.role != "outputs" or len(inputs) != 1 or site.source.columns is not None:
             return []
@@ -134,9 +134,9 @@ class Diagnoser(NamedTuple):
             return []
         return [each for each in found if each.id != UNKNOWN]
 
-    def _other_weights(self, failure: Failure) -> list[Cause]:
+    def _other_weights(self, judged: JudgedSite) -> list[Cause]:
         """From the corners that a trace keeps."""
-        site, segment, _, port = failure
+        site, segment, _, port = judged
         if self.weights.used or site.role != "outputs" or site.source.columns is not None:
             return []
         weights, prefix = self.weights.reference, f"{site.call.layer}.".lstrip(".")
@@ -151,8 +151,8 @@ class Diagnoser(NamedTuple):
                 return [cause._replace(evidence=evidence)]
         return []
 
-    def _searched(self, failure: Failure) -> list[Cause]:
-        site, segment, outcome, _ = failure
+    def _searched(self, judged: JudgedSite) -> list[Cause]:
+        site, segment, outcome, _ = judged
         trials = self.judge.trials(site, segment, outcome.form)
         if (trial := next((each for each in trials if not each.judgement.match), None)) is None:
             return []
@@ -162,19 +162,17 @@ class Diagnoser(NamedTuple):
         found = head_causes(Search(graph, trial.got, trial.judgement, _BUDGET))
         found = found or diagnosed(check, OUTPUT, trial.judgement)
         if found[0].id == UNKNOWN:
-            return list(self._in_decoding(failure, trial)) or [
-                failure.unexplained(found[0].evidence)
-            ]
-        return [_for_model(failure, each) for each in found]
+            return list(self._in_decoding(judged, trial)) or [judged.unexplained(found[0].evidence)]
+        return [_for_model(judged, each) for each in found]
 
-    def _in_decoding(self, failure: Failure, trial: Trial) -> Iterator[Cause]:
+    def _in_decoding(self, judged: JudgedSite, trial: JudgedPart) -> Iterator[Cause]:
         shape, bad = trial.got.values.shape, trial.judgement.bad
         if not (self.steps and bad.size and sum(self.steps) in shape[1:]):
             return
         positions = np.unravel_index(bad, shape)[shape.index(sum(self.steps), 1)]
         if (first := int(positions.min())) < self.steps[0]:
             return
-        evidence = f"{failure.what} is right for the prompt, and wrong from position {first:,} on"
+        evidence = f"{judged.what} is right for the prompt, and wrong from position {first:,} on"
         if any(node.kind == "product" for node in trial.segment.nodes):
             fix = (
                 "see that each step writes its keys and values, at its own position, and reads all"
@@ -185,12 +183,12 @@ class Diagnoser(NamedTuple):
             yield Cause("index-shifted", evidence, fix, stage="addressing")
 
 
-def _for_model(failure: Failure, cause: Cause) -> Cause:
+def _for_model(judged: JudgedSite, cause: Cause) -> Cause:
     """With the ids that an audit has for the same faults."""
-    if cause.id == "wrong-stride" and cause.figures.get("input") in failure.segment.matrices:
+    if cause.id == "wrong-stride" and cause.figures.get("input") in judged.segment.matrices:
         return cause._replace(id="weight-transposed", fix="transpose it when it is loaded")
     return (
-        cause._replace(evidence=f"{failure.what} is {cause.evidence}")
+        cause._replace(evidence=f"{judged.what} is {cause.evidence}")
         if cause.evidence.startswith("as if")
         else cause
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorop_cli.auditing.drift import LEAST_ROUNDING, allowance, held_dtype
 from tensorop_cli.auditing.live.segments import OUTPUT, Segment, WeightOf, blocks_of, in_half
-from tensorop_cli.auditing.live.sources import Source
+from tensorop_cli.auditing.live.sources import PortTensor
 from tensorop_cli.auditing.live.tape import Site
 from tensorop_cli.auditing.padding import Padding, padded_rows
 from tensorop_cli.auditing.precision import Precision
@@ -24,7 +24,7 @@ _MASKED = -9e3
 _MOST_SCATTER = 2.0
 
 
-class Form(NamedTuple):
+class Holding(NamedTuple):
     """One way in which a sound port may hold its numbers."""
 
     weights: DType | None = None
@@ -33,7 +33,7 @@ class Form(NamedTuple):
     """It quantises a product's activations to 8 bits, in blocks of so many, as ggml does."""
 
 
-class Trial(NamedTuple):
+class JudgedPart(NamedTuple):
     """Of a whole tensor, or of some of its columns."""
 
     segment: Segment
@@ -43,12 +43,12 @@ class Trial(NamedTuple):
     part: Any
 
 
-class Outcome(NamedTuple):
+class SiteVerdict(NamedTuple):
     match: bool
     drift: float
     """The relative L2 distance from the reference's result."""
     allowed: float | None
-    form: Form = Form()
+    form: Holding = Holding()
     unfollowed: str | None = None
     """Why it was judged only by its distance."""
     is_unbiased: bool = True
@@ -68,10 +68,10 @@ class Judge:
         self._blocks = (0, 32, 256) if quantises_activations else (0,)
         self._stated, self._dtypes = stated, dict[Hashable, DType]()
         self._half = next((each for each in (BFLOAT16, *HALVES) if precision.is_meant(each)), None)
-        self._preferred: dict[Any, Form] = {}
+        self._preferred: dict[Any, Holding] = {}
         """For each class of layer, the form that last passed."""
 
-    def outcome(self, site: Site, segment: Segment, held_to: DType | None = None) -> Outcome:
+    def outcome(self, site: Site, segment: Segment, held_to: DType | None = None) -> SiteVerdict:
         """`held_to` stands for the dtype of the port's tensor."""
         why, failed = segment.unknown, []
         kind = type(site.call.module), site.role
@@ -94,11 +94,11 @@ class Judge:
             return min(failed, key=lambda each: each.drift)
         dtype = coarser(self.dtype_of(site.source), *filter(None, [self._half]))
         allowed = allowance(2 * max(dtype.bits.roundoff if dtype else 0, LEAST_ROUNDING))
-        return Outcome(site.distance <= allowed, site.distance, allowed, unfollowed=why)
+        return SiteVerdict(site.distance <= allowed, site.distance, allowed, unfollowed=why)
 
     def trials(
-        self, site: Site, segment: Segment, form: Form, held_to: DType | None = None
-    ) -> Iterator[Trial]:
+        self, site: Site, segment: Segment, form: Holding, held_to: DType | None = None
+    ) -> Iterator[JudgedPart]:
         values, dtype = site.source.values(), held_to or self.dtype_of(site.source)
         ignored = self._ignored(site.source)
         segment, precision = self._prepared(segment, dtype, form)
@@ -110,15 +110,15 @@ class Judge:
                 got = np.where(is_free | ((got.real < _MASKED) & (want.real < _MASKED)), want, got)
             own = Got(np.asarray(got, order="C"), dtype)
             found = judge(block.program, {OUTPUT: own}, precision)[OUTPUT]
-            yield Trial(block, own, precision, found, part)
+            yield JudgedPart(block, own, precision, found, part)
 
-    def dtype_of(self, source: Source) -> DType:
+    def dtype_of(self, source: PortTensor) -> DType:
         """A half precision counts only if the port works in it."""
         if source.identity not in self._dtypes:
             self._dtypes[source.identity] = self._dtype_of(source)
         return self._dtypes[source.identity]
 
-    def _dtype_of(self, source: Source) -> DType:
+    def _dtype_of(self, source: PortTensor) -> DType:
         if not (stored := source.dtype).is_float:
             return stored
         held = held_dtype(source.parts[0].open())
@@ -126,11 +126,13 @@ class Judge:
             return held
         return stored if stored != held else FLOAT32
 
-    def _forms(self, site: Site, segment: Segment) -> list[Form]:
+    def _forms(self, site: Site, segment: Segment) -> list[Holding]:
         half = self._half_of(segment, self.dtype_of(site.source)) or self._half
         roundings = [half, None] if half and segment.weights else [None]
         blocks = self._blocks if segment.matrices else (0,)
-        return [Form(each, block) for block in blocks for each in roundings if not (block and each)]
+        return [
+            Holding(each, block) for block in blocks for each in roundings if not (block and each)
+        ]
 
     def _half_of(self, segment: Segment, result: DType) -> DType | None:
         dtypes = [result, *(self.dtype_of(each.source) for each in segment.given.values())]
@@ -140,7 +142,9 @@ class Judge:
         dtypes += filter(None, [self._stated])
         return coarser(*(each for each in dtypes if each in HALVES))
 
-    def _prepared(self, segment: Segment, result: DType, form: Form) -> tuple[Segment, Narrowing]:
+    def _prepared(
+        self, segment: Segment, result: DType, form: Holding
+    ) -> tuple[Segment, Narrowing]:
         changed = {}
         for at, site in segment.given.items():
             node, source = segment.nodes[at], site.source
@@ -160,7 +164,7 @@ class Judge:
             working, half, self._stated, None
         )
 
-    def _ignored(self, source: Source) -> HostArray | None:
+    def _ignored(self, source: PortTensor) -> HostArray | None:
         """True at padding, and at positions that the port lacks."""
         ignored = padded_rows(self._padding, source.shape) if source.dtype.is_float else None
         if source.earlier is None:
@@ -169,7 +173,7 @@ class Judge:
         return np.broadcast_to(lacking if ignored is None else lacking | ignored, source.shape)
 
 
-def _summed(trials: Iterator[Trial]) -> Outcome:
+def _summed(trials: Iterator[JudgedPart]) -> SiteVerdict:
     match, is_exact = True, False
     error = size = noise = shared = 0.0
     for _, got, _, found, _ in trials:
@@ -187,10 +191,10 @@ def _summed(trials: Iterator[Trial]) -> Outcome:
         noise += float(spread @ spread + np.square(found.allowance.floor(want)).sum())
     drift = (error / size) ** 0.5 if size else np.inf if error else 0.0
     allowed = None if is_exact or not size else _MOST_SCATTER * (noise / size) ** 0.5
-    return Outcome(bool(match), float(drift), allowed, is_unbiased=shared**2 < error * size / 2)
+    return SiteVerdict(bool(match), float(drift), allowed, is_unbiased=shared**2 < error * size / 2)
 
 
-def _loaded(source: Source, dtype: DType) -> HostArray:
+def _loaded(source: PortTensor, dtype: DType) -> HostArray:
     values = source.values()
     return np.asarray(values if dtype.float_format else values.astype(dtype.name), order="C")
 

@@ -29,7 +29,7 @@ from tensorop_cli.auditing.live.partners import (
     output_fits,
 )
 from tensorop_cli.auditing.live.runs import Run
-from tensorop_cli.auditing.live.sources import ALIKE, Fit, fitted
+from tensorop_cli.auditing.live.sources import ALIKE, Fitted, fitted
 from tensorop_cli.tensors.tensor import HostArray
 from tensorop_cli.tracing.trace import LayerCall
 
@@ -156,7 +156,7 @@ class _Pass:
             self._misses += 1
             self._note_options(call, series, inputs, fits, want)
 
-    def _candidates(self, want: HostArray) -> Iterator[tuple[tuple[LayerCall, ...], Fit]]:
+    def _candidates(self, want: HostArray) -> Iterator[tuple[tuple[LayerCall, ...], Fitted]]:
         for calls in self._groups():
             fit = fitted([first_of(each.outputs) for each in calls], want)
             is_whole = fit and not (calls[1:] and _width(calls) != want.shape[-1:])
@@ -178,7 +178,7 @@ class _Pass:
                     yield group
 
     def _partner(
-        self, call: ModuleCall, calls: tuple[LayerCall, ...], fit: Fit, inputs: Tensors
+        self, call: ModuleCall, calls: tuple[LayerCall, ...], fit: Fitted, inputs: Tensors
     ) -> Partner:
         """An input that is about as near as the output is the same argument."""
         given = self._input_fit(calls, inputs) if call.is_leaf and not calls[0].children else None
@@ -187,11 +187,11 @@ class _Pass:
         )
         return Partner(calls, False, takes_input, fit.source.columns)
 
-    def _input_fit(self, calls: tuple[LayerCall, ...], inputs: Tensors) -> Fit | None:
+    def _input_fit(self, calls: tuple[LayerCall, ...], inputs: Tensors) -> Fitted | None:
         own = list(calls[0].inputs.values())
         return nearest(own, values_of(*inputs.values())) if inputs and len(own) == 1 else None
 
-    def _by_rule(self, rule: _Rule, want: HostArray) -> tuple[Partner, Fit] | None:
+    def _by_rule(self, rule: _Rule, want: HostArray) -> tuple[Partner, Fitted] | None:
         for calls in self._groups():
             partner = Partner(calls, False, rule.takes_input, rule.columns)
             if _rule(partner)[:2] == rule[:2] and self._is_free(partner):
@@ -205,7 +205,7 @@ class _Pass:
         call: ModuleCall,
         series: _Series,
         inputs: Tensors,
-        fits: Sequence[tuple[tuple[LayerCall, ...], Fit]],
+        fits: Sequence[tuple[tuple[LayerCall, ...], Fitted]],
     ) -> bool:
         """With a call whose output the layer gives for that call's input, which may be wrong."""
         has_matrix = any(each.ndim > 1 for each in call.module.parameters())
@@ -228,7 +228,7 @@ class _Pass:
         call: ModuleCall,
         series: _Series,
         inputs: Tensors,
-        fits: Sequence[tuple[tuple[LayerCall, ...], Fit]],
+        fits: Sequence[tuple[tuple[LayerCall, ...], Fitted]],
         want: HostArray,
     ) -> None:
         for calls, fit in fits[:3]:
@@ -245,7 +245,7 @@ class _Pass:
                     partner = Partner(calls, False, calls[0] in self._free, free[: want.shape[-1]])
                     self._options.append(_Option(call.place, series, partner, ALIKE))
 
-    def _pair(self, call: ModuleCall, series: _Series, partner: Partner, fit: Fit) -> None:
+    def _pair(self, call: ModuleCall, series: _Series, partner: Partner, fit: Fitted) -> None:
         self.partners[call.place], self._misses = partner, 0
         self.rules.setdefault(series, _rule(partner))
         for each in partner.calls:

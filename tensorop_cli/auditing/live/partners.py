@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorop_cli.auditing.live.hooks import ModuleCall, Place, Tensors, values_of
-from tensorop_cli.auditing.live.sources import Fit, fitted
+from tensorop_cli.auditing.live.sources import Fitted, fitted
 from tensorop_cli.auditing.pairing import numbered
 from tensorop_cli.core.dtypes import BFLOAT16
 from tensorop_cli.tensors.tensor import HostArray
@@ -30,12 +30,12 @@ def partners_by_name(calls: Sequence[LayerCall], renamed: Mapping[str, str]) -> 
     return {place: Partner((call,)) for place, call in zip(places, calls, strict=True)}
 
 
-def is_same(fit: Fit) -> bool:
+def is_same(fit: Fitted) -> bool:
     """Within what a few roundings leave, even those of a product's operands."""
     return fit.distance < (0.03 if fit.source.dtype == BFLOAT16 else 0.01)
 
 
-def input_fits(call: ModuleCall, inputs: Tensors, partner: Partner) -> dict[str, Fit]:
+def input_fits(call: ModuleCall, inputs: Tensors, partner: Partner) -> dict[str, Fitted]:
     """By the name of the argument. The first may have another name in the port."""
     port, found = partner.calls[0], {}
     own = {name.removeprefix("kwargs."): each for name, each in port.inputs.items()}
@@ -55,7 +55,7 @@ def input_fits(call: ModuleCall, inputs: Tensors, partner: Partner) -> dict[str,
     return found
 
 
-def output_fits(call: ModuleCall, outputs: Tensors, partner: Partner) -> dict[str, Fit]:
+def output_fits(call: ModuleCall, outputs: Tensors, partner: Partner) -> dict[str, Fitted]:
     """Likewise. Only the model's own must lie in the reference's order."""
     own, found, reorders = partner.calls[0].outputs, {}, call.parent is not None
     for name, tensor in outputs.items() if own else ():
@@ -77,7 +77,7 @@ def output_fits(call: ModuleCall, outputs: Tensors, partner: Partner) -> dict[st
     return found
 
 
-def nearest(tensors: Sequence[Recorded], want: HostArray, reorders: bool = True) -> Fit | None:
+def nearest(tensors: Sequence[Recorded], want: HostArray, reorders: bool = True) -> Fitted | None:
     fits = filter(None, (fitted([each], want, reorders) for each in tensors))
     return min(fits, key=lambda fit: fit.distance, default=None)
 

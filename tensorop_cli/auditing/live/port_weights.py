@@ -32,19 +32,19 @@ _CORNER = 64
 _AT_ONCE = 1 << 20
 
 
-class Stored(NamedTuple):
+class StoredWeights(NamedTuple):
     tensors: Mapping[str, Callable[[], Tensor]]
     is_gguf: bool = False
     has_blocks: bool = False
     """Whether some are quantised in a format of ggml's."""
 
 
-def stored_weights(given: Any, reader: Reader) -> Stored:
+def stored_weights(given: Any, reader: Reader) -> StoredWeights:
     """From a state dict, or a file or folder of any format."""
     if not isinstance(given, str):
         if not isinstance(given, Mapping):
             raise InputError(f"weights is a {type(given).__name__}", "Give a state dict or a path.")
-        return Stored(
+        return StoredWeights(
             {
                 plain_name(key): partial(_of_array, key, each)
                 for key, each in given.items()
@@ -62,14 +62,14 @@ def stored_weights(given: Any, reader: Reader) -> Stored:
         if entry.layout
     }
     is_gguf = type(listing.container).__name__ == "GgufFile"
-    return Stored(tensors, is_gguf, any(e.storage == "quantised" for e in listing.entries))
+    return StoredWeights(tensors, is_gguf, any(e.storage == "quantised" for e in listing.entries))
 
 
 class PortWeights:
     """A weight that the port lacks is the reference's."""
 
     def __init__(
-        self, stored: Stored, model: Any, recording: Recording, partners: Partners
+        self, stored: StoredWeights, model: Any, recording: Recording, partners: Partners
     ) -> None:
         self._stored, self._partners = stored.tensors, partners
         self.reference = dict(chain(model.named_parameters(), model.named_buffers()))

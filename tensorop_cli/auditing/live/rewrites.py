@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorop_cli.auditing.job import QUANTISED, some_layers
 from tensorop_cli.auditing.live.blame import Ledger
-from tensorop_cli.auditing.live.causes import Failure
+from tensorop_cli.auditing.live.causes import JudgedSite
 from tensorop_cli.auditing.live.judge import Judge
 from tensorop_cli.auditing.live.port_weights import PortWeights
 from tensorop_cli.auditing.live.segments import OUTPUT, Segment, blocks_of, segment_of
@@ -30,8 +30,8 @@ class Quantisation:
         self._off: dict[int, float] = {}
         self._count = 0
 
-    def add(self, failure: Failure) -> None:
-        site, segment, outcome, _ = failure
+    def add(self, judged: JudgedSite) -> None:
+        site, segment, outcome, _ = judged
         if segment.matrices and any(node.kind == "product" for node in segment.nodes):
             self._count += 1
             if not outcome.match and site.distance < ALIKE and outcome.is_unbiased:
@@ -43,7 +43,7 @@ class Quantisation:
             return False
         return 1 / _SPREAD < site.distance / median(self._off.values()) < _SPREAD
 
-    def settled(self, ledger: Ledger, failures: Sequence[Failure]) -> list[Failure]:
+    def settled(self, ledger: Ledger, failures: Sequence[JudgedSite]) -> list[JudgedSite]:
         """Gives the failures that it does not explain."""
         if len(self._off) < max(_FEWEST_QUANTISED, self._count / 3):
             return list(failures)
@@ -77,7 +77,7 @@ def cost_of(site: Site, segment: Segment, weights: PortWeights) -> float:
     return float((error / size) ** 0.5) if size else 0.0
 
 
-def undone_orders(ledger: Ledger, judge: Judge, failures: Sequence[Failure]) -> list[Failure]:
+def undone_orders(ledger: Ledger, judge: Judge, failures: Sequence[JudgedSite]) -> list[JudgedSite]:
     """Blames each reordering that no later layer undoes, and gives the other failures."""
     recording, left = ledger.recording, []
     reordered = {id(site): site for site in recording.sites if site.source.is_reordered}
@@ -86,14 +86,14 @@ def undone_orders(ledger: Ledger, judge: Judge, failures: Sequence[Failure]) -> 
     readers = [segment_of(recording, site) for site in recording.sites]
     read = {id(each) for segment in readers for each in segment.given.values()}
     kept = [site for key, site in reordered.items() if key not in read]
-    for failure in failures:
-        given = {at: s for at, s in failure.segment.given.items() if id(s) in reordered}
+    for judged in failures:
+        given = {at: s for at, s in judged.segment.given.items() if id(s) in reordered}
         raw = {at: s._replace(source=s.source.as_it_lay()) for at, s in given.items()}
-        segment = failure.segment._replace(given=failure.segment.given | raw)
-        if given and judge.outcome(failure.site, segment).match:
+        segment = judged.segment._replace(given=judged.segment.given | raw)
+        if given and judge.outcome(judged.site, segment).match:
             kept += given.values()
         else:
-            left.append(failure)
+            left.append(judged)
     for site in kept:
         assert site.source.columns is not None
         # An elementwise layer passes its input's order on.
@@ -103,14 +103,14 @@ def undone_orders(ledger: Ledger, judge: Judge, failures: Sequence[Failure]) -> 
             if id(each) in reordered and np.array_equal(each.source.columns, site.source.columns)  # type: ignore[arg-type]
         ]:
             site = earlier[0]
-        failure = ledger.failure_at(site)
+        judged = ledger.judged_at(site)
         order = described(site.source.columns)  # type: ignore[arg-type]
-        evidence = f"{failure.what} has the reference's columns {order}, and nothing undoes that"
+        evidence = f"{judged.what} has the reference's columns {order}, and nothing undoes that"
         fix = "keep the reference's order, or make the code that reads it follow the new one"
-        ledger.blame(failure, [Cause("wrong-pairing", evidence, fix, source=failure.line)])
+        ledger.blame(judged, [Cause("wrong-pairing", evidence, fix, source=judged.line)])
     if not kept and not any(id(s) in reordered for f in left for s in f.segment.given.values()):
         sites = list(reordered.values())
-        layers = list(dict.fromkeys(ledger.failure_at(each).port.layer for each in sites))
+        layers = list(dict.fromkeys(ledger.judged_at(each).port.layer for each in sites))
         order = described(sites[0].source.columns)  # type: ignore[arg-type]
         ledger.notes.append(f"{some_layers(layers)} permuted, {order}, which a later layer undoes")
     return left

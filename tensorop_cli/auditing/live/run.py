@@ -8,11 +8,11 @@ import torch
 
 from tensorop_cli.auditing.job import AuditJob, Findings, some_layers
 from tensorop_cli.auditing.live.blame import Ledger
-from tensorop_cli.auditing.live.causes import Diagnoser, Failure
-from tensorop_cli.auditing.live.judge import Judge, Outcome
+from tensorop_cli.auditing.live.causes import Diagnoser, JudgedSite
+from tensorop_cli.auditing.live.judge import Judge, SiteVerdict
 from tensorop_cli.auditing.live.matching import matched
 from tensorop_cli.auditing.live.partners import Partners, partners_by_name
-from tensorop_cli.auditing.live.port_weights import PortWeights, Stored, stored_weights
+from tensorop_cli.auditing.live.port_weights import PortWeights, StoredWeights, stored_weights
 from tensorop_cli.auditing.live.rewrites import Quantisation, cost_of, undone_orders
 from tensorop_cli.auditing.live.runs import Run, runs_of
 from tensorop_cli.auditing.live.segments import segment_of
@@ -40,7 +40,7 @@ _MOST_SERIES_SEARCHED = 12
 
 
 def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | None) -> Findings:
-    stored = Stored({}) if job.weights is None else stored_weights(job.weights, reader)
+    stored = StoredWeights({}) if job.weights is None else stored_weights(job.weights, reader)
     names, unused = renamed_keys(
         {call.layer: None for call in port.calls if call.layer}, job.renames
     )
@@ -102,7 +102,12 @@ def _followed(
 
 
 def _judge_for(
-    job: AuditJob, port: Trace, run: Run, recording: Recording, weights: PortWeights, stored: Stored
+    job: AuditJob,
+    port: Trace,
+    run: Run,
+    recording: Recording,
+    weights: PortWeights,
+    stored: StoredWeights,
 ) -> Judge:
     padding = padding_in(run.given)
     for call in calls_within(run.top):
@@ -115,7 +120,7 @@ def _judge_for(
 
 def _judged(
     ledger: Ledger, judge: Judge, weights: PortWeights, progress: Progress | None
-) -> list[Failure]:
+) -> list[JudgedSite]:
     """Those that need a diagnosis. The rest are written in the ledger."""
     recording, failures, quantisation = ledger.recording, [], Quantisation()
     for number, site in enumerate(recording.sites):
@@ -123,41 +128,41 @@ def _judged(
         if segment.unknown and site.call.module.training and "random" in segment.unknown:
             raise InputError(segment.unknown, "Put the model in eval mode.")
         if not weights.used and quantisation.explains(site, segment):
-            outcome = Outcome(False, site.distance, None)
+            outcome = SiteVerdict(False, site.distance, None)
         else:
             outcome = judge.outcome(site, segment)
-        failure = Failure(site, segment, outcome, ledger.holder(site, judge, segment, outcome))
+        judged = JudgedSite(site, segment, outcome, ledger.holder(site, judge, segment, outcome))
         if site.maker is None and not outcome.match:
-            raise _different_inputs(ledger.port, failure)
-        quantisation.add(failure)
+            raise _different_inputs(ledger.port, judged)
+        quantisation.add(judged)
         causes = [c for name in segment.weights.values() for c in weights.faults(site, name)]
         cost = cost_of(site, segment, weights) if weights.used and segment.matrices else None
-        ledger.enter(failure, cost)
+        ledger.enter(judged, cost)
         if causes:
-            ledger.blame(failure, [each._replace(source=failure.line) for each in causes])
+            ledger.blame(judged, [each._replace(source=judged.line) for each in causes])
         elif not outcome.match:
-            failures.append(failure)
+            failures.append(judged)
         if progress:
             progress(number + 1, len(recording.sites))
     failures = undone_orders(ledger, judge, failures)
     return failures if weights.used else quantisation.settled(ledger, failures)
 
 
-def _diagnose(ledger: Ledger, failures: Sequence[Failure], diagnoser: Diagnoser) -> None:
+def _diagnose(ledger: Ledger, failures: Sequence[JudgedSite], diagnoser: Diagnoser) -> None:
     work, searched = 0.0, Counter[str]()
-    for failure in failures:
-        if ledger.is_blamed(failure):
+    for judged in failures:
+        if ledger.is_blamed(judged):
             continue
-        series = series_of(failure.site.call.layer)
+        series = series_of(judged.site.call.layer)
         is_first = not searched[series] and len(searched) < _MOST_SERIES_SEARCHED
         if searches := is_first or work < _WORK_SEARCHED:
             searched[series] += 1
-            work += work_of(failure.segment.program)
-        ledger.blame(failure, diagnoser.causes(failure, searches))
+            work += work_of(judged.segment.program)
+        ledger.blame(judged, diagnoser.causes(judged, searches))
 
 
-def _different_inputs(port: Trace, failure: Failure) -> InputError:
-    site, drift = failure.site, failure.outcome.drift
+def _different_inputs(port: Trace, judged: JudgedSite) -> InputError:
+    site, drift = judged.site, judged.outcome.drift
     how = f"is {format_share(drift)} off" if site.source.dtype.is_float else "differs"
     return InputError(
         f"{port.name} and the reference had different inputs: {site.name} {how}",

@@ -21,7 +21,7 @@ _SAMPLED_ROWS = 64
 _MOST_FUSED = 8
 
 
-class Source(NamedTuple):
+class PortTensor(NamedTuple):
     parts: tuple[Recorded, ...]
     """Side by side along the last axis. There are several where the port splits a layer."""
     shape: Shape
@@ -47,7 +47,7 @@ class Source(NamedTuple):
         """Whether its columns are more than whole runs of a fused tensor's."""
         return self.columns is not None and bool((np.diff(self.columns) < 0).any())
 
-    def as_it_lay(self) -> "Source":
+    def as_it_lay(self) -> "PortTensor":
         return self._replace(columns=np.sort(self.columns)) if self.columns is not None else self
 
     def values(self) -> HostArray:
@@ -66,8 +66,8 @@ class Source(NamedTuple):
         return prod(self.shape[:-1]) - (0 if self.earlier is None else prod(self.earlier.shape[:2]))
 
 
-class Fit(NamedTuple):
-    source: Source
+class Fitted(NamedTuple):
+    source: PortTensor
     distance: float
     values: HostArray
 
@@ -77,7 +77,7 @@ def fitted(
     want: HostArray,
     reorders: bool = True,
     columns: HostArray | None = None,
-) -> Fit | None:
+) -> Fitted | None:
     """None if no layout of the parts gives `want`'s shape.
 
     Axes may be merged. With `reorders`, axes and columns may also lie in another order, and
@@ -92,7 +92,7 @@ def fitted(
         if any(each.shape[:-1] != shape[:-1] or not each.shape for each in layouts):
             return None
         shape = (*shape[:-1], sum(each.shape[-1] for each in layouts))
-    source = Source(tuple(parts), want.shape)
+    source = PortTensor(tuple(parts), want.shape)
     reorders &= kind == "float" and want.ndim > 1 and bool(shape)
     if _are_merged(shape, want.shape):
         plain = _fit(source, want)
@@ -135,10 +135,10 @@ def _sampled(values: HostArray) -> HostArray:
     return np.nan_to_num(np.where(rows.real < -9e3, -1e4, rows), posinf=0)
 
 
-def _fit(source: Source, want: HostArray) -> Fit:
+def _fit(source: PortTensor, want: HostArray) -> Fitted:
     values = source.values()
     at = np.s_[...] if source.earlier is None else np.s_[:, source.earlier.shape[1] :]
-    return Fit(source, distance(values[at], want[at]), values)
+    return Fitted(source, distance(values[at], want[at]), values)
 
 
 def _are_merged(a: Shape, b: Shape) -> bool:

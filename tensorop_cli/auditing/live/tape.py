@@ -20,7 +20,7 @@ from tensorop_cli.auditing.live.hooks import (
 )
 from tensorop_cli.auditing.live.partners import Partners, input_fits, output_fits
 from tensorop_cli.auditing.live.runs import Run
-from tensorop_cli.auditing.live.sources import Fit, Source
+from tensorop_cli.auditing.live.sources import Fitted, PortTensor
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.reference.program import CallSite, Node, Unfollowable
 from tensorop_cli.reference.recording.pytorch import _Calls, _plain_pytorch, _Steps
@@ -39,7 +39,7 @@ class Site(NamedTuple):
     name: str
     is_main: bool
     node: int
-    source: Source
+    source: PortTensor
     distance: float
     """From what the reference gave as it ran, with its own weights."""
 
@@ -153,7 +153,9 @@ class _Cutter:
             self.pauses.close()
         return new
 
-    def _cut(self, call: ModuleCall, role: Role, tensors: Tensors, fits: dict[str, Fit]) -> Tensors:
+    def _cut(
+        self, call: ModuleCall, role: Role, tensors: Tensors, fits: dict[str, Fitted]
+    ) -> Tensors:
         steps, recording, new = self._steps, self._recording, {}
         for name, (source, distance, values) in fits.items():
             tensor, is_main = tensors[name], name == next(iter(tensors))
