@@ -71,6 +71,13 @@ def test_every_faulty_layer_is_found_with_its_line(path):
     assert report.causes[0].figures["estimate"] == pytest.approx(0.225, rel=0.01)
 
 
+def test_a_fault_is_named_beside_padding(path):
+    port, mask = port_of(llama()), (torch.arange(10) < torch.tensor([[10], [4]])).long()
+    port.model.layers[1].mlp.up_proj.register_forward_hook(lambda *given: given[2] * 1.01)
+    captured(path, port, TOKENS.view(2, 10), attention_mask=mask)
+    assert faults_in(audit(path, llama())) == {f"{BLOCK}.mlp.up_proj": "wrong-constant"}
+
+
 def test_a_rounding_that_the_port_does_not_work_in_is_a_fault(path):
     def change(model):
         model.blocks[1].up.register_forward_hook(lambda *given: given[2].half().float())

@@ -104,10 +104,11 @@ class Judge:
         segment, precision = self._prepared(segment, dtype, form)
         for block, part in blocks_of(segment, self._weights_at(site), form.weights):
             got = values[part]
-            if ignored is not None or (got.dtype.kind == "f" and got.min() < _MASKED):
+            if got.dtype.kind == "f" and got.min() < _MASKED:
                 want = block.program.run()[OUTPUT]
-                is_free = False if ignored is None else ignored[part]
-                got = np.where(is_free | ((got.real < _MASKED) & (want.real < _MASKED)), want, got)
+                got = np.where((got < _MASKED) & (want < _MASKED), want, got)
+            if ignored is not None:
+                got, block = np.where(ignored[part], 0, got), block.zeroed(ignored[part])
             own = Got(np.asarray(got, order="C"), dtype)
             found = judge(block.program, {OUTPUT: own}, precision)[OUTPUT]
             yield JudgedPart(block, own, precision, found, part)

@@ -41,6 +41,14 @@ class Segment(NamedTuple):
     def matrices(self) -> list[str]:
         return [name for at, name in self.weights.items() if len(self.nodes[at].shape) > 1]
 
+    def zeroed(self, ignored: HostArray) -> "Segment":
+        """With a last step that gives zeros where the output does not count."""
+        last = self.nodes[-1]
+        caller = last.caller._replace(site="ignored")
+        run, args = partial(np.where, ignored, 0), (len(self.nodes) - 1,)
+        step = Node("zeroed", "move", run, args, last.shape, last.dtype, caller)
+        return self._replace(nodes=[*self.nodes, step])
+
     def changed(self, nodes: dict[int, Node]) -> "Segment":
         return self._replace(nodes=[nodes.get(at, node) for at, node in enumerate(self.nodes)])
 
