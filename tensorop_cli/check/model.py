@@ -140,7 +140,7 @@ class Model:
         return expected._replace(bound=np.minimum(bound, limit))
 
     def with_operand(self, arrays: Arrays, name: str, values: HostArray) -> Arrays:
-        """The arrays of a kernel that read these values for one of the `data`."""
+        """The arrays of a kernel that read these values for one operand."""
         return arrays | {name: values}
 
     def summed(self, total: HostArray, error: HostArray) -> Expected:

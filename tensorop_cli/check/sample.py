@@ -36,14 +36,13 @@ class Stored(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """What a verdict calls things."""
+    """The names, shapes and storage that the user gave, for a cause to refer to."""
 
     x_shape: Shape
     ref: str
     is_main_output: bool
     channel_axis: int | None
     stored: Mapping[str, Stored] = {}
-    """The inputs that have the shape of x."""
     spans_batch: bool = False
     """Whether a row runs along the first axis."""
 
@@ -70,8 +69,6 @@ class Sample:
         """Each cut holds some rows, or the same part of each. Their measures are of all of them."""
         rows, self.subject, self.rule, self.model = subject.rows, subject, rule, subject.model
         self.origin = origin
-        self.best_fixed_score = math.inf
-        """Of the guesses that are not fitted to the data, once those have been tried."""
         self.ignored: HostArray | None = None
         """Elements that no guess has to fit."""
         self.bias_weights: HostArray | None = None
@@ -108,6 +105,17 @@ class Sample:
     @property
     def x(self) -> HostArray:
         return self.arrays["x"]
+
+    @property
+    def stored_data(self) -> dict[str, Stored]:
+        """The inputs that have the shape of x."""
+        return {n: each for n, each in self.origin.stored.items() if n in self.model.data}
+
+    def places_in(self, name: str) -> HostArray:
+        """For each element, the place in C order of its value in an operand."""
+        index = np.unravel_index(self.positions, self.subject.rows.domain)
+        shape = self.subject.operands[name].layout.shape
+        return np.asarray(np.ravel_multi_index(index, shape, mode="clip"))
 
     @property
     def row_numbers(self) -> HostArray:

@@ -10,8 +10,10 @@ from tensorop_cli.check.chain import CheckedLink, ExactStep
 from tensorop_cli.check.compare import scaled_to
 from tensorop_cli.check.diagnosis.agreement import agreed_causes
 from tensorop_cli.check.diagnosis.bias import BiasTest, channel_bias
+from tensorop_cli.check.diagnosis.blind_spots import not_shown
 from tensorop_cli.check.diagnosis.misreadings import widened_from
-from tensorop_cli.check.diagnosis.ranking import Diagnosis, has_a_name, not_shown
+from tensorop_cli.check.diagnosis.path import Diagnosis, diagnose
+from tensorop_cli.check.diagnosis.ranking import has_a_name
 from tensorop_cli.check.float8 import is_float8
 from tensorop_cli.check.judging import Rule
 from tensorop_cli.check.results import UNKNOWN, Cause, Figures, Verdict
@@ -123,9 +125,9 @@ class _Checker(NamedTuple):
         if not case.values_match and not self.tolerance.given and (half := widened_from(case)):
             as_half = self.judged(name, half)
             cases = cases if as_half[0].values_match else as_half
-        found = [Diagnosis(cases[0], op)]
+        found = [diagnose(cases[0], op)]
         if cases[1:] and not has_a_name(found[0].fits):
-            found.append(Diagnosis(cases[1], op))
+            found.append(diagnose(cases[1], op))
         return max(found, key=lambda each: (has_a_name(each.fits), bool(each.fits)))
 
     def verdict(self, name: str, case: Case) -> Verdict:
@@ -206,7 +208,6 @@ class _Checker(NamedTuple):
         stored = {
             name: Stored(each, self.wholes.get(each.storage, each.layout))
             for name, each in {"x": at.x, **at.step.link.sides}.items()
-            if name in subject.model.data
         }
         is_main, channel_axis = name == at.main_output, at.step.op.channel_axis
         spans_batch = 0 in subject.rows.reduced
@@ -238,7 +239,7 @@ class _Checker(NamedTuple):
         if case.values_match and not inner.values_match and not converts:
             case = inner
         if (case is inner or (causes and causes[0].id == UNKNOWN)) and not inner.values_match:
-            place, found = f"in step {number} ({at.step.name}), ", Diagnosis(inner, at.step.op)
+            place, found = f"in step {number} ({at.step.name}), ", diagnose(inner, at.step.op)
             causes = [each._replace(evidence=place + each.evidence) for each in found.causes()]
         return case, causes, not_shown(inner, at.step.op)
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from tensorop_cli.check.case import Case
 from tensorop_cli.check.chain import ExactStep
+from tensorop_cli.check.diagnosis.blind_spots import visibility
 from tensorop_cli.check.diagnosis.faults import Fault, OpCheck
-from tensorop_cli.check.diagnosis.ranking import visibility
 from tensorop_cli.check.judging import Rule
 from tensorop_cli.check.probe_values import NARROW, PLAIN, Aim, probe_tensor, side_tensor
 from tensorop_cli.check.rows import Rows

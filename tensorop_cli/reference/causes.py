@@ -14,6 +14,7 @@ from tensorop_cli.reference.edits import (
     arithmetic,
     constants,
     masks,
+    online,
     precision,
     sums,
     wiring,
@@ -41,7 +42,7 @@ _LIKELY = (
 _OTHERS = (
     precision.scaled_operands,
     sums.counted_padding,
-    sums.stale_maxima,
+    online.stale_maxima,
     sums.partial_sums,
     sums.wrong_axes,
     addressing.wrong_rows,

@@ -21,7 +21,9 @@ _FIX = (
 def rows_summed(sample: Sample) -> Iterator[Fit]:
     terms, runs, bound = sample.channel_terms(), sample.channel_lines.runs, sample.right.bound
     noise = np.hypot(sample.model.arithmetic.v * sample.got / 2, bound / 16)
-    sums = [RecoveredSum("rows", terms, Estimate(sample.got, noise), bound)]
+    sums = [
+        RecoveredSum("rows", terms, sample.right.value, bound, lambda: Estimate(sample.got, noise))
+    ]
 
     def fit(subset: Subset, cause: Cause, fitted: int = 0) -> Iterator[Fit]:
         value, most = subset.sum_of(terms), max(1.0, np.abs(subset.counts).max())

@@ -11,7 +11,7 @@ from tensorop_cli.check.results import UNKNOWN, Cause, Freedom
 from tensorop_cli.check.sample import FIT, Sample, Stored
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout, Shape, dense_strides
-from tensorop_cli.core.text import format_shape, plural
+from tensorop_cli.core.text import format_list, format_shape, plural
 from tensorop_cli.engine.run_work import densified
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.tensors.tensor import HostArray, Tensor
@@ -28,7 +28,7 @@ _PASSES = {
 
 def other_strides(sample: Sample, runtime: Runtime) -> Iterator[Change]:
     """`wrong-stride`: the op on an input's storage under other strides."""
-    stored = {n: each for n, each in sample.origin.stored.items() if n in sample.subject.operands}
+    stored = sample.stored_data
     for name, own in stored.items() if sample.has_whole_rows else ():
         layout, flat = own.tensor.layout, cache(partial(_flat, own, runtime))
         # Among so many layouts, one would give a lone value by chance.
@@ -58,6 +58,40 @@ def other_strides(sample: Sample, runtime: Runtime) -> Iterator[Change]:
                     "addressing",
                 )
                 yield Change(cause, partial(_reading, name, flat, as_read, passes))
+
+
+def sides_as_dense(sample: Sample, runtime: Runtime) -> Iterator[Change]:
+    """`wrong-stride`: weights and the like that are not contiguous, read as if they were."""
+    strided = {
+        name: each
+        for name, each in sample.origin.stored.items()
+        if name not in sample.model.data and not each.tensor.layout.contiguous
+    }
+    flats = {name: cache(partial(_flat, each, runtime)) for name, each in strided.items()}
+
+    def reading(names: list[str], of: Sample) -> Sample | None:
+        arrays, unknown = of.arrays, np.zeros((1, 1), bool)
+        for name in names:
+            addresses = strided[name].tensor.layout.offset + of.places_in(name)
+            if (flat := flats[name]()) is None or (found := _gather(flat, addresses)) is None:
+                return None
+            values = found[0][:, : arrays[name].shape[1]]
+            arrays, unknown = of.model.with_operand(arrays, name, values), unknown | found[1]
+        read = of.reading(arrays)
+        if not 0 < unknown.mean() <= 0.6 or unknown.shape != of.got.shape:
+            return read
+        value = np.where(unknown, of.got, read.right.value)
+        return read.changed(right=read.right._replace(value=value))
+
+    for names in [[name] for name in strided] + [list(strided)] * (len(strided) > 1):
+        layout = strided[names[0]].tensor.layout
+        dense, which = dense_strides(layout.shape), format_list(names)
+        how = f"with strides {format_shape(dense)}, not {format_shape(layout.strides)}"
+        evidence = f"{which} were read as if contiguous" if names[1:] else f"{which} was read {how}"
+        fix = f"pass the strides of {which} and use them in every load, or make it contiguous"
+        figures = {"strides": list(dense), "input": names[0]}
+        cause = Cause("wrong-stride", evidence, fix, figures=figures, stage="addressing")
+        yield Change(cause, partial(reading, names))
 
 
 def displaced_results(sample: Sample, op: OpCheck) -> Iterator[Fit]:
@@ -223,7 +257,7 @@ def _written_with_another_pitch(sample: Sample) -> Iterator[Fit]:
 def _read_in_another_order(sample: Sample, op: OpCheck) -> Iterator[Fit]:
     """Each column has its own side inputs, but another column's element of x."""
     terms = op.column_terms(sample)
-    if not terms or len(sample.origin.stored) > 1:
+    if not terms or len(sample.stored_data) > 1:
         return
     (want, bound, _), term = sample.right, terms.terms[0]
     read = term.values + (sample.got - want) / term.right

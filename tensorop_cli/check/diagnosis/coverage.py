@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from tensorop_cli.check.case import Case
+from tensorop_cli.check.diagnosis.faults import Fault, Guesses
 from tensorop_cli.check.places import Places
-from tensorop_cli.check.results import UNKNOWN, Cause, Freedom, Tail
-from tensorop_cli.check.sample import Sample
+from tensorop_cli.check.results import UNKNOWN, Cause, Freedom, Stage, Tail
+from tensorop_cli.check.sample import FIT, Sample
 from tensorop_cli.check.tally import Tally
 from tensorop_cli.tensors.tensor import HostArray
 
 _LEAST_TO_CALL_UNRELATED = 16
 BLOCK_SIZES = [1 << power for power in range(1, 14)]
-TAIL_FIX = "handle what is left after the last whole block"
+_TAIL_FIX = "handle what is left after the last whole block"
 
 
 def unwritten(case: Case) -> Cause | None:
@@ -45,9 +46,10 @@ def filled(sample: Sample) -> tuple[Cause, HostArray] | None:
     values, counts = np.unique(wrong, return_counts=True)
     filler = values[counts.argmax()]
     same = np.isnan(got) if np.isnan(filler) else got == filler
-    lines: Any = same.all(axis=1, keepdims=True) | (
-        same.all(axis=0, keepdims=True) & (len(got) > 1)
+    rows, columns = (
+        same.all(axis, keepdims=True) & sample.bad.any(axis, keepdims=True) for axis in (1, 0)
     )
+    lines: Any = rows | (columns & (len(got) > 1))
     if not lines.any() or lines.all():
         return None
     whole = got.size == prod(sample.subject.shape)
@@ -66,7 +68,7 @@ def filled(sample: Sample) -> tuple[Cause, HostArray] | None:
 
 def _in_a_tail(places: Places, tail: Tail, holds: str, freedom: Freedom) -> Cause:
     evidence = f"{places.name_tail(tail)} {'holds' if tail.length == 1 else 'hold'} {holds}"
-    fix = TAIL_FIX
+    fix = _TAIL_FIX
     written = tail.size - tail.length
     if not written:
         evidence = f"the whole output holds {holds}"
@@ -96,9 +98,29 @@ def _format_filler(filler: float) -> str:
     return "NaN" if np.isnan(filler) else f"{filler:g}"
 
 
-def whole_blocks(width: int) -> list[int]:
-    """The lengths that a loop over whole blocks may cover, short of the width."""
-    return sorted({width - width % block for block in BLOCK_SIZES} - {0, width}, reverse=True)
+def unread_tail(stage: Stage) -> Fault:
+    return Fault("tail-unwritten", stage, (_whole_blocks_only,))
+
+
+def _whole_blocks_only(sample: Sample) -> Guesses:
+    """A loop that stops at its last whole block takes its sums from less than the row."""
+    n = sample.measures.width
+    lengths = {n - n % block for block in BLOCK_SIZES} - {0, n}
+    for taken in sorted(lengths, reverse=True) if sample.has_whole_rows else ():
+        head = {name: each[:, :taken] for name, each in sample.arrays.items()}
+        expected = sample.expect(measures=sample.measure(head))
+        evidence = f"the sums leave out the last {n - taken:,} of each row's {n:,} values"
+        cause = Cause("tail-unwritten", evidence, _TAIL_FIX)
+        tail = sample.got[:, taken:]
+        if tail.size and (np.isnan(tail).all() or (tail == tail[0, 0]).all()):
+            if not sample.excess(expected)[:, taken:].max() <= FIT:
+                evidence += f", where the output holds {tail[0, 0]:g}"
+                expected = expected._replace(value=np.hstack([expected.value[:, :taken], tail]))
+                cause = cause._replace(evidence=evidence, stage="coverage")
+        # If most of one block is left out, the loop more likely stopped after the first.
+        elif taken & taken - 1 == 0 and n - taken > taken / 4:
+            cause = cause._replace(freedom=Freedom.ONE_NUMBER)
+        yield cause, expected
 
 
 def _contents(case: Case, tally: Tally) -> str | None:
@@ -117,6 +139,11 @@ def _is_unrelated(tally: Tally) -> bool:
     _, got, want, _ = (np.array(each, float) for each in zip(*tally.examples, strict=True))
     if got.size < _LEAST_TO_CALL_UNRELATED:
         return False
+    # Wrong arithmetic can spoil every value as thoroughly, but leaves them finite and as large.
+    if tally.mismatches > prod(tally.subject.shape) / 2 and np.isfinite(got).all():
+        sizes = np.median(np.abs(got)), np.median(np.abs(want))
+        if max(sizes) < 30 * min(sizes):
+            return False
     # Ranks, since stale memory holds NaNs and values of any size.
     ranks = [np.argsort(np.argsort(each)) for each in (got, want)]
     return bool(np.abs(np.corrcoef(np.array(ranks))).min() < min(0.5, 0.05 + 3 / np.sqrt(got.size)))

@@ -10,6 +10,8 @@ from tensorop_cli.check.sample import Sample
 _FITTED = (Freedom.ONE_NUMBER, Freedom.ANY_NUMBER, Freedom.EVERY_ROW)
 # Each has dozens of usual forms, so one of them comes near any factor that has three digits.
 _OF_MANY_FORMS = ("padding-counted", "stale-maximum", "wrong-count")
+# An edited formula has a wider bound, which alone makes its misfit somewhat smaller.
+_BEATS_PLAIN = 1.7
 _LEAST_VALUES = _LEAST_ROWS = 3
 
 
@@ -39,3 +41,20 @@ def with_evidence(sample: Sample, fits: list[Fit], plain: list[Fit], by_rows: bo
         return is_like_plain and (cause.freedom > Freedom.ONE_NUMBER or rows < _LEAST_ROWS)
 
     return [each for each in fits if not fits_anything(each)]
+
+
+def unless_plain(sample: Sample, fits: list[Fit], plain: list[Fit]) -> list[Fit]:
+    """Drops the edits of a formula that do no better than one factor or offset.
+
+    On a row or two, any fault in the statistics is a factor, so there an exact one is believed.
+    """
+    is_exact = sample.subject.dtype is not None and sample.subject.dtype.itemsize >= 4
+    as_plain = min((each.misfit for each in plain), default=np.inf)
+    is_believed = is_exact and len(np.unique(sample.right.value[:, :8], axis=0)) < _LEAST_ROWS
+    return [
+        fit
+        for fit in fits
+        if fit.misfit * _BEATS_PLAIN < as_plain
+        or not np.isfinite(sample.got).all()
+        or (is_believed and fit.cause.id != "operands-swapped")
+    ]

@@ -82,9 +82,15 @@ class RecoveredSum(NamedTuple):
 
     name: str
     terms: HostArray
-    found: Estimate
+    total: HostArray
+    """Of the whole row, of which the terms may be only a part."""
     allowed: HostArray
-    """How far from the sum of the terms a sound kernel's may be."""
+    """How far from the total a sound kernel's may be."""
+    recover: Callable[[], Estimate]
+
+    @property
+    def found(self) -> Estimate:
+        return self.recover()
 
 
 class Sums(NamedTuple):
@@ -95,6 +101,16 @@ class Sums(NamedTuple):
     rebuild: Callable[[list[HostArray]], Expected]
     are_means: bool = True
     """Whether the kernel divides them by the row's length."""
+    are_added: bool = True
+    """Whether the kernel adds these very terms, as it does not for statistics that it is given."""
+
+
+class Quantity(NamedTuple):
+    """What may have overflowed in each row: a sum or, with a `centre`, one element's power."""
+
+    size: HostArray
+    name: str
+    centre: HostArray | float | None = None
 
 
 class Order(NamedTuple):
@@ -130,7 +146,19 @@ class OpCheck:
         return None
 
     def sums(self, sample: Sample) -> Iterator[Sums]:
-        """Each way to read the numbers recovered from the rows as sums."""
+        """Each way to read the numbers recovered from the rows as sums. The usual one is first."""
+        yield from ()
+
+    def may_overflow(self, sample: Sample) -> list[Quantity]:
+        """The likeliest first."""
+        return [Quantity(np.abs(each.total), each.name) for each in next(self.sums(sample)).sums]
+
+    def edits_within_rows(self, sample: Sample) -> Iterator[Fit]:
+        """The changes to one step of the op's formula that give the dump."""
+        yield from ()
+
+    def edits_across_rows(self, window: Sample) -> Iterator[Fit]:
+        """Likewise, for changes that relate a row to its neighbours."""
         yield from ()
 
     def orders(self, sample: Sample) -> Iterator[Order]:

@@ -4,13 +4,16 @@ Their error depends on the order of the additions, which is unknown. So sums are
 several orders, and the kernel's must err as one of those does: as much, and the same way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorop_cli.check.diagnosis.faults import TIE, Fault, Fit, Guesses, OpCheck, RecoveredSum
+from tensorop_cli.check.probe_values import Aim
 from tensorop_cli.check.regression import Estimate
-from tensorop_cli.check.results import Cause, Freedom
+from tensorop_cli.check.results import Cause, Freedom, Stage
 from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.sums import row_sum
 from tensorop_cli.core.dtypes import FLOAT32, HALVES, DType
@@ -46,6 +49,59 @@ class HalfSums(NamedTuple):
             SUM_IN_FLOAT32,
             Freedom.ROUND_NUMBER if self.exact else Freedom.EVERY_ROW,
         )
+
+
+def half_accumulation(op: OpCheck, stage: Stage, aims: tuple[Aim, ...]) -> Fault:
+    """For probes, and for what a match could not have shown. `accumulated` finds it."""
+    return Fault(HALF_ACCUMULATION, stage, usual=partial(_in_one_accumulator, op), aims=aims)
+
+
+def _in_one_accumulator(op: OpCheck, sample: Sample) -> Guesses:
+    cause, dtype = Cause(HALF_ACCUMULATION, ""), halves_of(sample)[0]
+    if sample.model.reach == "channel":
+        yield cause, sample.right._replace(value=half_sum(sample.channel_terms(), dtype, 1))
+    elif reading := next((each for each in op.sums(sample) if each.are_added), None):
+        yield cause, reading.rebuild([half_sum(each.terms, dtype, 1) for each in reading.sums])
+
+
+def accumulated(sample: Sample, op: OpCheck, to_beat: float) -> Iterator[Fit]:
+    """Simulating is slow, so it is done only where other sums would fit better than `to_beat`."""
+    if sample.model.reach == "channel":
+        yield from _over_rows(sample) if to_beat == np.inf else ()
+        return
+    for reading in op.sums(sample) if sample.has_whole_rows else ():
+        if not reading.are_added:
+            continue
+        misfit = sample.misfit(reading.rebuild([each.found.value for each in reading.sums]))
+        if not misfit or misfit * TIE >= to_beat:
+            continue
+        wrong = [each for each in reading.sums if _is_wrong(each)] or reading.sums[-1:]
+        for dtype in halves_of(sample):
+            if cause := _of_them_all(wrong, dtype):
+                yield Fit(misfit, cause._replace(stage=reading.stage))
+                if cause.freedom == Freedom.ROUND_NUMBER:
+                    return
+
+
+def _is_wrong(each: RecoveredSum) -> bool:
+    return bool((np.abs(each.found.value - each.total) > each.allowed + 5 * each.found.noise).any())
+
+
+def _of_them_all(sums: Sequence[RecoveredSum], dtype: DType) -> Cause | None:
+    """In the words of the last, if each is like a half-precision sum."""
+    for each in sums:
+        if not (found := like_half_sums(each.terms, each.found, dtype)):
+            return None
+        cause = found.cause(each.name)
+    return cause
+
+
+def _over_rows(sample: Sample) -> Iterator[Fit]:
+    observed = Estimate(sample.got, sample.model.arithmetic.v * np.abs(sample.got) / 2)
+    misfit = sample.misfit(sample.right._replace(value=sample.got))
+    for dtype in halves_of(sample):
+        if misfit and (found := like_half_sums(sample.channel_terms(), observed, dtype)):
+            yield Fit(misfit, found.cause("each channel")._replace(stage="accumulation"))
 
 
 def half_sum(terms: HostArray, dtype: DType, lanes: int) -> HostArray:

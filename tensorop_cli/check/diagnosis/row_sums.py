@@ -22,7 +22,9 @@ _Namer = Callable[[Sample, Sums, Sequence[RecoveredSum]], Iterator[_Guess]]
 
 
 def named_sums(sample: Sample, op: OpCheck, namers: Sequence[_Namer]) -> Iterator[Fit]:
-    for reading in op.sums(sample) if sample.has_whole_rows else ():
+    # Many wrong sums give nothing but NaN, so such a dump points to none of them.
+    is_telling = sample.has_whole_rows and not np.isnan(sample.got).all()
+    for reading in op.sums(sample) if is_telling else ():
         pairs = [(each, row_sum(each.terms)) for each in reading.sums]
         # Terms taken about a recovered mean inherit its NaN, which would then seem explained.
         if any((np.isnan(right) & np.isfinite(sample.right.value)).any() for _, right in pairs):
@@ -72,8 +74,9 @@ def wrong_count(sample: Sample, reading: Sums, wrong: Sequence[RecoveredSum]) ->
     }
     usual |= {each for k in range(2, 9) for each in (n * k, n // k * (n % k == 0))}
     usual |= {
-        each.tensor.layout.strides[-2] for each in sample.origin.stored.values() if len(shape) > 1
+        each.tensor.layout.strides[-2] for each in sample.stored_data.values() if len(shape) > 1
     }
+    usual |= {64 * round(count / 64)} if 0 < count < 16 * n else set()
     counts = {1 if reading.are_means else n: Freedom.ROUND_NUMBER}
     if reading.are_means and 0.5 < count < 2**40:
         counts |= (

@@ -195,7 +195,7 @@ def overflows(graph: Graph) -> Iterator[Edit]:
             continue
         logits, (axis,) = graph.values[node.args[0]], node.axes
         hidden = {"a row that is all masked": logits.max(axis) <= MASKED}
-        for block in (each for each in (1, *BLOCKS) if each < logits.shape[axis]):
+        for block in (each for each in (*BLOCKS, 1) if each < logits.shape[axis]):
             maxima = np.maximum.reduceat(logits, np.arange(0, logits.shape[axis], block), axis)
             hidden[f"a row whose first {block:,} values are masked"] = (
                 maxima.take(0, axis) <= MASKED

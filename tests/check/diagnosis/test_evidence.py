@@ -24,7 +24,9 @@ def ids(report):
 @pytest.mark.parametrize(("copies", "width"), [(1, 1), (1, 2), (1, 768), (8, 64)])
 def test_one_row_fits_any_eps(dtype, copies, width):
     x = np.tile(normal(width, 1.4, dtype), (copies, 1))
-    assert ids(check("rmsnorm", x, got=rmsnorm(x, power=1))) == ["unknown"]
+    # A formula with no fitted number, which gives a float32 row exactly, is no chance.
+    right = "step-skipped" if dtype == F32 else "unknown"
+    assert ids(check("rmsnorm", x, got=rmsnorm(x, power=1))) == [right]
     assert ids(check("rmsnorm", x / 30, got=rmsnorm(x / 30, 4.37e-4))) == ["unknown"]
 
 
@@ -46,4 +48,4 @@ def test_two_probabilities_fit_any_temperature():
 
 def test_verify_blames_no_eps_for_a_missing_root():
     report = verify("rmsnorm", lambda x: rmsnorm(x, power=1), dtypes=["f32"], widths=[64])
-    assert ids(report) == ["unknown"] and "pass --eps" not in str(report)
+    assert ids(report) == ["step-skipped"] and "pass --eps" not in str(report)

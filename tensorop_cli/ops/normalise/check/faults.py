@@ -5,14 +5,18 @@ from math import prod
 
 from tensorop_cli.check.case import Case
 from tensorop_cli.check.diagnosis.alternatives import Alternative, other_axes
+from tensorop_cli.check.diagnosis.coverage import unread_tail
 from tensorop_cli.check.diagnosis.faults import (
     Fault,
     OpCheck,
     Order,
+    Quantity,
     Sums,
     changing,
     formula,
 )
+from tensorop_cli.check.diagnosis.half_sums import half_accumulation
+from tensorop_cli.check.diagnosis.overflow import half_overflow
 from tensorop_cli.check.probe_values import NARROW, overflow_aims, stall_aims
 from tensorop_cli.check.regression import Terms
 from tensorop_cli.check.results import UNKNOWN, Stage
@@ -22,26 +26,27 @@ from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import HALVES, DType, result_float
 from tensorop_cli.core.layout import Shape
+from tensorop_cli.ops.diagnosis.formula import RowFormula
+from tensorop_cli.ops.diagnosis.search import FormulaCheck
 from tensorop_cli.ops.normalise.check import (
-    accumulation,
     eps,
-    formulas,
     gradients,
     grouping,
     inputs,
     one_pass,
     orders,
-    overflow,
     probes,
     running,
     statistics,
+    variants,
 )
+from tensorop_cli.ops.normalise.check.formulas import formulas
 from tensorop_cli.ops.normalise.check.model import RUNNING, NormaliseModel
 from tensorop_cli.ops.normalise.check.wide_rows import WideRowModel
 from tensorop_cli.ops.normalise.passes import Normalisation
 
 
-class NormaliseCheck(OpCheck):
+class NormaliseCheck(FormulaCheck):
     probe_sides = probes.SIDES
 
     def __init__(
@@ -87,7 +92,7 @@ class NormaliseCheck(OpCheck):
         has_eps = measures or model.uses_running
         has_affine = model.reach == "element" and not {"weight", "bias"}.isdisjoint(given)
         table = [
-            *_of_statistics(model, measures, has_eps),
+            *_of_statistics(self, model, measures, has_eps),
             ("weight" in given, changing("weight-ignored", "affine", inputs.weight_ignored)),
             ("bias" in given, changing("bias-ignored", "affine", inputs.bias_ignored)),
             ("weight" in given, changing("one-plus-weight", "affine", inputs.one_plus_weight)),
@@ -95,12 +100,8 @@ class NormaliseCheck(OpCheck):
             (has_affine, Fault("applied-twice", "affine", changes=inputs.applied_twice)),
             (not {"residual", "dsum"}.isdisjoint(given), residual),
             (
-                model.needs_whole_rows,
-                Fault("gradient-term", "gradient", (), (gradients.other_factors_in_dx,)),
-            ),
-            (
                 model.reach == "channel",
-                Fault("gradient-term", "gradient", (), (gradients.other_summands,)),
+                Fault(UNKNOWN, "gradient", (), (gradients.mixed_summands,)),
             ),
             (
                 model.frozen and model.output == "dx",
@@ -113,6 +114,12 @@ class NormaliseCheck(OpCheck):
             ),
         ]
         return [fault for applies, fault in table if applies]
+
+    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+        return formulas(sample)
+
+    def may_overflow(self, sample: Sample) -> list[Quantity]:
+        return statistics.may_overflow(sample)
 
     def row_terms(self, sample: Sample) -> Terms:
         return statistics.row_terms(sample)
@@ -166,38 +173,29 @@ class NormaliseCheck(OpCheck):
 
 
 def _of_statistics(
-    model: NormaliseModel, measures: bool, has_eps: bool
+    op: OpCheck, model: NormaliseModel, measures: bool, has_eps: bool
 ) -> list[tuple[bool, Fault]]:
     """`measures`: the kernel takes its statistics from x."""
     stage: Stage = "statistics"
-    fitted = (accumulation.accumulated_statistics,) * measures
-    fitted += (accumulation.accumulated_gradients,) * model.is_gradient
-    half_sums = Fault(
-        "half-accumulation",
-        stage,
-        (accumulation.rounded_mean,) * (measures and model.centred),
-        fitted,
-        usual=accumulation.typical_accumulation,
-        aims=stall_aims(2),
-    )
+    rounds_mean = (variants.rounded_mean,) * (measures and model.centred)
+    half_sums = half_accumulation(op, stage, stall_aims(2))._replace(fixed=rounds_mean)
     eps_value = Fault("eps-value", stage, (), (eps.eps_value,), usual=eps.nearby_eps)
     cancels = Fault("one-pass-variance", stage, (), (one_pass.one_pass_variance,))
-    overflows = formula("half-overflow", stage, overflow.typical_overflow, aims=overflow_aims(2))
-    padding = formula("padding-counted", stage, formulas.padding_counted, aims=(NARROW,))
+    padding = formula("padding-counted", stage, variants.padding_counted, aims=(NARROW,))
     return [
         (has_eps, eps_value._replace(aims=probes.eps_aims(model.eps))),
-        (has_eps, formula("eps-outside-sqrt", stage, formulas.eps_outside_sqrt)),
-        (measures, formula("unbiased-variance", stage, formulas.unbiased_variance, aims=(NARROW,))),
+        (has_eps, formula("eps-outside-sqrt", stage, variants.eps_outside_sqrt)),
+        (measures, formula("unbiased-variance", stage, variants.unbiased_variance, aims=(NARROW,))),
         (
             measures and model.centred,
             cancels._replace(usual=one_pass.typical_one_pass, aims=probes.CANCELLATION_AIMS),
         ),
-        (measures, overflows._replace(fitted=(overflow.half_overflow,))),
+        (measures, half_overflow(op, stage, overflow_aims(2))),
         (not model.frozen or model.reach == "channel", half_sums),
-        (model.centred, formula("mean-not-subtracted", stage, formulas.mean_not_subtracted)),
-        (measures and not model.centred, Fault(UNKNOWN, stage, (formulas.mean_subtracted,))),
-        (measures and model.centred, Fault("wrong-count", stage, (), (formulas.undivided_mean,))),
-        (measures, padding._replace(fitted=(formulas.padding_estimated,))),
-        (True, Fault("rstd-is-variance", stage, (formulas.rstd_is_variance,))),
-        (measures, Fault("tail-unwritten", stage, (formulas.unread_tail,))),
+        (model.centred, formula("mean-not-subtracted", stage, variants.mean_not_subtracted)),
+        (measures and not model.centred, Fault(UNKNOWN, stage, (variants.mean_subtracted,))),
+        (measures and model.centred, Fault("wrong-count", stage, (), (variants.undivided_mean,))),
+        (measures, padding._replace(fitted=(variants.padding_estimated,))),
+        (True, Fault("rstd-is-variance", stage, (variants.rstd_is_variance,))),
+        (measures, unread_tail(stage)),
     ]

@@ -30,7 +30,7 @@ def column_terms(sample: Sample) -> Terms | None:
         whole = partial(_whole, sample, "bias") if "bias" in arrays else None
         terms.append(Term("bias", np.ones_like(weighed), arrays.get("bias", 0.0), whole))
     noun = "column" if sample.origin.channel_axis is None else "channel"
-    return Terms("affine", terms, _channels(sample, "weight"), noun)
+    return Terms("affine", terms, sample.places_in("weight"), noun)
 
 
 def weight_ignored(sample: Sample) -> Iterator[Change]:
@@ -96,7 +96,7 @@ def weight_misplaced(sample: Sample) -> Iterator[Change]:
     fix = "index it by the element's own channel, with the block's offset"
 
     def indexed(chosen: list[str], index: _Index, of: Sample) -> Sample:
-        taken = {name: index(of, _channels(of, name)) for name in chosen}
+        taken = {name: index(of, of.places_in(name)) for name in chosen}
         read = of.reading(
             of.arrays | {n: values[n].take(at, mode="wrap") for n, at in taken.items()}
         )
@@ -169,12 +169,6 @@ def _change(cause: Cause, changes: Callable[[Arrays], Arrays]) -> Change:
 def _whole(sample: Sample, name: str) -> HostArray:
     offset = model_of(sample).weight_offset * (name == "weight")
     return numbers(sample.subject.operands[name]).ravel() + offset
-
-
-def _channels(sample: Sample, name: str) -> HostArray:
-    index = np.unravel_index(sample.positions, sample.subject.rows.domain)
-    shape = sample.subject.operands[name].layout.shape
-    return np.asarray(np.ravel_multi_index(index, shape, mode="clip"))
 
 
 def _indexings(sample: Sample, count: int) -> Iterator[tuple[str, _Index]]:

@@ -161,9 +161,13 @@ class NormaliseModel(Model):
 
     def with_operand(self, arrays: Arrays, name: str, values: HostArray) -> Arrays:
         changed = arrays | {"addend" if name == "x" and self.sum_dtype else name: values}
-        return self.effective(changed) | {
-            n: a for n, a in arrays.items() if n in ("weight", "rstd")
-        }
+        if name not in self.data:
+            return self.effective(
+                changed
+                | ({"stored_weight": values} if name == "weight" and self.weight_offset else {})
+            )
+        kept = {n: a for n, a in arrays.items() if n in ("weight", "rstd")}
+        return self.effective(changed) | kept
 
     def variant(self, inputs_as: DType | None) -> ModelVariant | None:
         dtype = self.sum_dtype and coarser(self.sum_dtype, inputs_as or self.sum_dtype)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.faults import RecoveredSum, Sums
+from tensorop_cli.check.diagnosis.faults import Quantity, RecoveredSum, Sums
 from tensorop_cli.check.model import Expected, measured
 from tensorop_cli.check.regression import Estimate, Recovered, Term, Terms, recover
 from tensorop_cli.check.rows import Arrays
 from tensorop_cli.check.sample import FIT, Sample
 from tensorop_cli.check.sums import row_sum
-from tensorop_cli.ops.normalise.check.model import Measures, NormaliseModel
+from tensorop_cli.ops.normalise.check.model import RUNNING, Measures, NormaliseModel
 from tensorop_cli.tensors.tensor import HostArray
 
 
@@ -109,7 +109,7 @@ def recovered(sample: Sample) -> Recovered:
 
 def recovered_sums(sample: Sample) -> Iterator[Sums]:
     model = model_of(sample)
-    if model.output in ("y", "dx", "mean", "rstd"):
+    if model.output not in ("sum", *RUNNING):
         yield from _sums_of_statistics(sample)
     if model.needs_whole_rows:
         yield _sums_of_gradient(sample)
@@ -143,53 +143,87 @@ def follows_from(sample: Sample, other: Sample) -> bool:
     )
 
 
+def may_overflow(sample: Sample) -> list[Quantity]:
+    m = sample.measures
+    total = Quantity(np.abs(m.mean) * m.width, "x")
+    if model_of(sample).output == "mean":
+        return [total]
+    return [
+        Quantity(np.maximum(m.high - m.mean, m.mean - m.low) ** 2, "square", m.mean),
+        Quantity(np.maximum(m.high, -m.low) ** 2, "square", 0.0),
+        Quantity(m.width * m.variance, "squares"),
+        Quantity(m.width * (m.variance + m.mean**2), "squares"),
+        total,
+    ]
+
+
 def _sums_of_statistics(sample: Sample) -> Iterator[Sums]:
-    """The squares may have been taken about the kernel's own mean, the right one, or 0."""
+    """The squares may have been taken about the right mean, the kernel's own, or 0."""
     model, m, x = model_of(sample), sample.measures, sample.x
-    (mean, variance), n, saved = sample.once(implied_statistics), m.width, "rstd" in sample.arrays
-    own = m.mean if mean is None else mean.value
-    sums = []
-    if mean:
-        found = Estimate(mean.value * n, mean.noise * n)
-        sums.append(
-            RecoveredSum("x", m.mean + 0 * x if saved else x, found, m.mean_error / m.rstd * n)
-        )
-    if variance is None:
-        yield Sums("statistics", sums, lambda used: expect_statistics(sample, used[0] / n, None))
+    n, saved = m.width, "rstd" in sample.arrays
+    shows_mean = model.output == "mean" or (
+        model.centred and (model.output == "y" or model.needs_whole_rows)
+    )
+
+    def mean() -> Estimate:
+        return sample.once(implied_statistics).mean or Estimate(m.mean, 0 * m.mean)
+
+    def squares(about_zero: bool) -> Estimate:
+        unknown = Estimate(m.variance, np.full_like(m.variance, np.inf))
+        variance, noise = sample.once(implied_statistics).variance or unknown
+        if about_zero:
+            own, doubt = mean()
+            variance, noise = variance + own**2, np.hypot(noise, 2 * own * doubt)
+        return Estimate(variance * n, noise * n)
+
+    of_x = RecoveredSum(
+        "x",
+        m.mean + 0 * x if saved else x,
+        m.mean * n,
+        m.mean_error / m.rstd * n,
+        lambda: Estimate(mean().value * n, mean().noise * n),
+    )
+
+    def about(centre: HostArray | float, is_zero: bool = False) -> Sums:
+        def rebuilt(used: list[HostArray]) -> Expected:
+            own = used[0] / n if shows_mean else m.mean
+            return expect_statistics(sample, own, used[-1] / n - own**2 * is_zero)
+
+        right = 1 / m.rstd**2 - model.eps if saved else m.variance + (m.mean - centre) ** 2
+        terms, allowed = right + 0 * x if saved else (x - centre) ** 2, 2 * m.rstd_error / m.rstd**2
+        last = RecoveredSum("squares", terms, right * n, allowed * n, partial(squares, is_zero))
+        return Sums("statistics", [*[of_x] * shows_mean, last], rebuilt, are_added=not saved)
+
+    if model.output == "mean":
+        yield Sums("statistics", [of_x], lambda used: expect_statistics(sample, used[0] / n, None))
         return
-
-    def rebuilt(about_zero: bool, used: list[HostArray]) -> Expected:
-        centre = used[0] / n if mean else m.mean
-        return expect_statistics(sample, centre, used[-1] / n - centre**2 * about_zero)
-
-    moved = mean is not None and mean.differs_from(m.mean, m.mean_error / m.rstd / 8).any()
-    centres = [(m.mean, False), *[(own, False)] * bool(moved), *[(0.0, True)] * model.centred]
-    for centre, about_zero in centres[:1] if saved else centres:
-        squares = 1 / m.rstd**2 - model.eps + 0 * x if saved else (x - centre) ** 2
-        noise = (
-            np.hypot(variance.noise, 2 * own * mean.noise)
-            if mean and about_zero
-            else variance.noise
-        )
-        found = Estimate((variance.value + own**2 * about_zero) * n, noise * n)
-        of_squares = RecoveredSum("squares", squares, found, 2 * m.rstd_error / m.rstd**2 * n)
-        yield Sums("statistics", [*sums, of_squares], partial(rebuilt, about_zero))
+    yield about(m.mean)
+    if model.centred and not saved:
+        if mean().differs_from(m.mean, m.mean_error / m.rstd / 8).any():
+            yield about(mean().value)
+        yield about(0.0, True)
 
 
 def _sums_of_gradient(sample: Sample) -> Sums:
     m, n, centred = sample.measures, sample.measures.width, model_of(sample).centred
     name = "dy * weight" if "weight" in sample.arrays else "dy"
     g = sample.arrays["dy"] * sample.arrays.get("weight", 1.0)
-    terms = {name: g} if centred else {}
-    terms[f"{name} * h"] = g * m.normalised(sample.x)
-    sums = []
-    for (name, each), error in zip(terms.items(), sample.once(recovered).errors[1:], strict=True):
-        allowed = (model_of(sample).arithmetic.sum_error(n) + m.rstd_error) * row_sum(np.abs(each))
-        found = Estimate(row_sum(each) + error.value * n, error.noise * n)
-        sums.append(RecoveredSum(name, each, found, allowed))
+    terms = {name: (g, m.g_mean)} if centred else {}
+    terms[f"{name} * h"] = g * m.normalised(sample.x), m.gh_mean
+    relative = model_of(sample).arithmetic.sum_error(n) + m.rstd_error
+
+    def found(term: int, right: HostArray) -> Estimate:
+        error = sample.once(recovered).errors[term]
+        return Estimate((right + error.value) * n, error.noise * n)
 
     def rebuilt(used: list[HostArray]) -> Expected:
         means = m._replace(g_mean=used[0] / n * centred, gh_mean=used[-1] / n)
         return sample.expect(measures=means)
 
+    sums = [
+        RecoveredSum(
+            name, each, mean * n, relative * row_sum(np.abs(each)), partial(found, term, mean)
+        )
+        for term, (name, (each, mean)) in enumerate(terms.items(), 1)
+    ]
     return Sums("gradient", sums, rebuilt)

@@ -7,29 +7,19 @@ from functools import partial
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.faults import Fault, Guesses, OpCheck, Sums
-from tensorop_cli.check.diagnosis.half_sums import (
-    HALF_ACCUMULATION,
-    half_sum,
-    halves_of,
-    like_half_sums,
-)
-from tensorop_cli.check.diagnosis.overflow import HALF_LARGEST, overflow_cause, stall_share
+from tensorop_cli.check.diagnosis.faults import Fault, Guesses
 from tensorop_cli.check.model import Expected
-from tensorop_cli.check.probe_values import Aim, Elements, overflow_aims, stall_aims
+from tensorop_cli.check.probe_values import Aim, Elements
 from tensorop_cli.check.regression import Estimate, Term, Terms
 from tensorop_cli.check.results import Cause, Freedom
 from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic, row_sum
-from tensorop_cli.core.dtypes import FLOAT16, DType
+from tensorop_cli.core.dtypes import DType
+from tensorop_cli.ops.diagnosis.formula import RowFormula
+from tensorop_cli.ops.pnorm import formulas
 from tensorop_cli.ops.pnorm.causes import (
-    WRONG_AXIS,
-    may_overflow,
-    other_norms,
-    powers,
-    powers_name,
-    sums_of_powers,
+    PowersCheck,
 )
 from tensorop_cli.ops.pnorm.normalize.model import NormalizeModel
 from tensorop_cli.ops.pnorm.normalize.passes import Normalize
@@ -44,8 +34,9 @@ _USES_OF_EPS: dict[str, Callable[[HostArray, float], HostArray]] = {
 }
 
 
-class NormalizeCheck(OpCheck):
+class NormalizeCheck(PowersCheck):
     def __init__(self, op: Normalize) -> None:
+        super().__init__(op.norm)
         self._op = op
 
     def model(self, output: str, dtype: DType) -> NormalizeModel:
@@ -55,36 +46,24 @@ class NormalizeCheck(OpCheck):
         )
 
     def faults(self, subject: Subject) -> list[Fault]:
-        p = self._op.norm.p
         tiny = Aim("tiny", "eps: the norm is near it", partial(_tiny, self._op.eps))
-        faults = [
-            Fault("eps-value", "statistics", fitted=(other_eps,), usual=nearby_eps, aims=(tiny,)),
-            Fault("tail-unwritten", "statistics", (divided_by_other_norms,)),
-            WRONG_AXIS,
-        ]
-        of_sums = [
-            Fault(
-                "half-overflow",
-                "statistics",
-                fitted=(overflow,),
-                usual=usual_overflow,
-                aims=overflow_aims(p),
-            ),
-            Fault(
-                HALF_ACCUMULATION,
-                "statistics",
-                fitted=(accumulated,),
-                usual=usual_stall,
-                aims=stall_aims(p),
-            ),
-        ]
-        return faults + of_sums * (0 < p < math.inf)
+        eps = Fault("eps-value", "statistics", fitted=(other_eps,), usual=nearby_eps, aims=(tiny,))
+        return [eps, *super().faults(subject)]
+
+    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+        if operands := self.operands(sample):
+            yield RowFormula(formulas.normalize, operands | {"eps": self._op.eps})
 
     def row_terms(self, sample: Sample) -> Terms:
         return Terms("statistics", [Term("factor 1 / norm", sample.right.value)])
 
-    def sums(self, sample: Sample) -> Iterator[Sums]:
-        return sums_of_powers(sample, sample.once(_implied_norms), partial(_divided, sample))
+    def implied_norms(self, sample: Sample) -> Estimate:
+        """The norm may have been rounded before it was used."""
+        norms, noise = sample.once(_implied_norms)
+        return Estimate(norms, noise + norms * sample.model.arithmetic.v / 2)
+
+    def with_norms(self, sample: Sample, norms: HostArray) -> Expected:
+        return _divided(sample, norms)
 
 
 def nearby_eps(sample: Sample) -> Guesses:
@@ -112,41 +91,6 @@ def other_eps(sample: Sample) -> Guesses:
                 {"estimate": eps},
             )
             yield cause, _divided(sample, divisor(norm, eps))
-
-
-def divided_by_other_norms(sample: Sample) -> Guesses:
-    for cause, norm in other_norms(sample):
-        yield cause, sample.expect(measures=sample.measures._replace(norm=norm[0], error=norm[1]))
-
-
-def usual_overflow(sample: Sample) -> Guesses:
-    norm = sample.measures.norm
-    overflowed = np.where(norm ** _model(sample).p > HALF_LARGEST, np.inf, norm)
-    yield Cause("half-overflow", ""), _divided(sample, overflowed)
-
-
-def overflow(sample: Sample) -> Guesses:
-    want, bound, _ = sample.right
-    blank = (np.nan_to_num(sample.got) == 0).all(axis=1, keepdims=True)
-    lost = blank & sample.bad.any(axis=1, keepdims=True)
-    if cause := overflow_cause(sample, lost, may_overflow(sample), "is all zeros"):
-        shortfall = np.expm1(-np.log1p(-stall_share(sample.measures.width)) / _model(sample).p)
-        wider = bound + np.abs(want) * (shortfall + 4 * FLOAT16.bits.roundoff)
-        yield cause, Expected(np.where(lost, sample.got, want), wider)
-
-
-def usual_stall(sample: Sample) -> Guesses:
-    norm = half_sum(powers(sample), halves_of(sample)[0], 1) ** (1 / _model(sample).p)
-    yield Cause(HALF_ACCUMULATION, ""), sample.expect(measures=sample.measures._replace(norm=norm))
-
-
-def accumulated(sample: Sample) -> Guesses:
-    p, (norm, noise) = _model(sample).p, sample.once(_implied_norms)
-    # The norm may have been rounded before it was used.
-    observed = Estimate(norm**p, p * norm**p * (noise / norm + sample.model.arithmetic.v / 2))
-    for dtype in halves_of(sample) if sample.has_whole_rows else ():
-        if found := like_half_sums(powers(sample), observed, dtype):
-            yield found.cause(powers_name(p)), _divided(sample, norm)
 
 
 def _implied_norms(sample: Sample) -> Estimate:

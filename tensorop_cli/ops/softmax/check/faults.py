@@ -1,15 +1,17 @@
 """The faults that a softmax kernel can have, and the probes that show them."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from tensorop_cli.check.diagnosis.alternatives import other_axes
-from tensorop_cli.check.diagnosis.faults import Fault, OpCheck, Order, Sums
-from tensorop_cli.check.diagnosis.half_sums import HALF_ACCUMULATION
+from tensorop_cli.check.diagnosis.coverage import unread_tail
+from tensorop_cli.check.diagnosis.faults import Fault, Order, RecoveredSum, Sums
+from tensorop_cli.check.diagnosis.half_sums import half_accumulation
+from tensorop_cli.check.diagnosis.overflow import half_overflow
 from tensorop_cli.check.probe_values import LONG_ROW, Aim, Elements, Values
-from tensorop_cli.check.regression import Terms
+from tensorop_cli.check.regression import Estimate, Term, Terms, recover
 from tensorop_cli.check.results import UNKNOWN
 from tensorop_cli.check.rows import Rows
 from tensorop_cli.check.sample import Sample
@@ -17,7 +19,9 @@ from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import FLOAT16, FLOAT64, HALVES, DType
 from tensorop_cli.core.layout import Shape
-from tensorop_cli.ops.softmax.check import gradient, maximum, temperature, totals
+from tensorop_cli.ops.diagnosis.formula import RowFormula
+from tensorop_cli.ops.diagnosis.search import FormulaCheck
+from tensorop_cli.ops.softmax.check import formulas, maximum, temperature, totals
 from tensorop_cli.ops.softmax.check.model import SoftmaxGradientModel, SoftmaxModel
 from tensorop_cli.ops.softmax.kernels.interface import Form
 from tensorop_cli.tensors.tensor import HostArray
@@ -31,7 +35,7 @@ _WRONG_AXIS = Fault(
 )
 
 
-class SoftmaxCheck(OpCheck):
+class SoftmaxCheck(FormulaCheck):
     def __init__(self, form: Form) -> None:
         self._form = form
 
@@ -53,7 +57,6 @@ class SoftmaxCheck(OpCheck):
             Fault(
                 "stale-maximum",
                 "statistics",
-                fitted=(maximum.stale_maximum,),
                 usual=maximum.usual_stale_maximum,
                 aims=(aim("rising", "a maximum that rises along the row", _rising),),
             ),
@@ -71,18 +74,20 @@ class SoftmaxCheck(OpCheck):
                 usual=totals.usual_padding,
                 aims=(aim("negative", "padding: a zero would outweigh every logit", _negative),),
             ),
-            Fault(
-                HALF_ACCUMULATION,
-                "statistics",
-                fitted=(totals.accumulated_total,),
-                usual=totals.usual_accumulation,
-                aims=_stall_aims(self._form),
-            ),
-            Fault("half-overflow", "statistics", (totals.half_overflow,)),
-            Fault("tail-unwritten", "statistics", (totals.tail_left_out,)),
+            half_accumulation(self, "statistics", _stall_aims(self._form)),
+            half_overflow(self, "statistics"),
+            unread_tail("statistics"),
+            Fault("not-finite", "arithmetic", fitted=(totals.log_of_softmax,) * self._form.log),
             Fault(UNKNOWN, "affine", (totals.other_form,)),
             _WRONG_AXIS,
         ]
+
+    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+        function = formulas.logsoftmax if self._form.log else formulas.softmax
+        yield RowFormula(function, {"x": sample.x, "scale": self._form.scale})
+
+    def other_blocks(self, sample: Sample) -> Iterator[int]:
+        return maximum.likeliest_block(sample)
 
     def row_terms(self, sample: Sample) -> Terms:
         return totals.row_terms(sample)
@@ -112,12 +117,12 @@ class SoftmaxCheck(OpCheck):
         return 1 + usual * (1 + float(shift / size))
 
 
-class GradientCheck(OpCheck):
+class GradientCheck(FormulaCheck):
     # All of one sign, so that a row's sum grows and an error in it shows.
     probe_sides = {"dy": lambda position, noise: 1 + noise / 2}  # noqa: RUF012
 
     def __init__(self, form: Form) -> None:
-        self._form = form
+        self._form, self._summand = form, "dy" if form.log else "dy * y"
 
     def model(self, output: str, dtype: DType) -> SoftmaxGradientModel:
         form = self._form
@@ -127,24 +132,38 @@ class GradientCheck(OpCheck):
         usual_scales = temperature.usual_temperatures
         return [
             Fault("wrong-temperature", "gradient", (usual_scales,), usual=usual_scales),
-            Fault(
-                HALF_ACCUMULATION,
-                "gradient",
-                fitted=(gradient.accumulated_gradient,),
-                usual=gradient.usual_gradient_accumulation,
-                aims=_stall_aims(self._form),
-            ),
-            Fault("half-overflow", "gradient", fitted=(gradient.gradient_overflow,)),
-            Fault("tail-unwritten", "gradient", (gradient.gradient_tail,)),
-            Fault("gradient-term", "gradient", fitted=(gradient.other_factors,)),
+            half_accumulation(self, "gradient", _stall_aims(self._form)),
+            half_overflow(self, "gradient"),
+            unread_tail("gradient"),
             _WRONG_AXIS._replace(stage="gradient"),
         ]
 
+    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+        function = formulas.logsoftmax_backward if self._form.log else formulas.softmax_backward
+        given = {"y": sample.x, "dy": sample.arrays["dy"], "scale": self._form.scale}
+        yield from [RowFormula(function, given)] * sample.has_whole_rows
+
     def row_terms(self, sample: Sample) -> Terms:
-        return gradient.row_terms(sample)
+        model, total = sample.model, sample.measures.total
+        assert isinstance(model, SoftmaxGradientModel)
+        of_sum = f"term {'exp(y)' if model.log else 'y'} * sum({self._summand})"
+        terms = [
+            Term(f"term {self._summand}", model.scale * model.summands(sample.arrays)),
+            Term(of_sum, -model.scale * model.shares(sample.arrays), total),
+        ]
+        return Terms("gradient", terms)
 
     def sums(self, sample: Sample) -> Iterator[Sums]:
-        return gradient.recovered_sums(sample)
+        model, m = sample.model, sample.measures
+        assert isinstance(model, SoftmaxGradientModel)
+
+        @cache
+        def found() -> Estimate:
+            (error,) = recover(sample, Terms("gradient", self.row_terms(sample).terms[1:])).errors
+            return Estimate(m.total + error.value, error.noise)
+
+        each = RecoveredSum(self._summand, model.summands(sample.arrays), m.total, m.error, found)
+        yield Sums("gradient", [each], lambda used: totals.with_totals(sample, used[0]), False)
 
     def before_last_rounding(self, sample: Sample) -> Iterator[HostArray]:
         yield sample.right.value

@@ -1,7 +1,6 @@
 """`max-not-subtracted` and `stale-maximum`: faults in how a kernel uses a row's maximum."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,11 +13,10 @@ from tensorop_cli.core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from tensorop_cli.ops.softmax.check.totals import (
     exponents,
     implied_totals,
-    logarithms,
     model_of,
     with_totals,
 )
-from tensorop_cli.tensors.tensor import HostArray
+from tensorop_cli.reference.edits.online import behind_in_blocks
 
 _USUAL_BLOCK = 32
 _EVERY_BLOCK_UP_TO = 4096
@@ -71,121 +69,19 @@ def _raw_exponentials(sample: Sample, dtype: DType, of_sum: DType, saturates: bo
             yield cause, Expected(value, bound)
 
 
-class _Scheme(NamedTuple):
-    """A way to lose track of the maximum, given a block size or a number of lanes."""
-
-    evidence: str
-    fix: str
-    used: Callable[[HostArray, int], tuple[HostArray | float, HostArray]]
-    """What was taken from each exponent, in the output and in the sum, beyond the maximum."""
-
-
-def _block_maxima(apart: HostArray, block: int) -> HostArray:
-    return np.maximum.reduceat(apart, np.arange(0, apart.shape[1], block), axis=1)
-
-
-def _spread(maxima: HostArray, block: int, width: int) -> HostArray:
-    return np.where(np.isfinite(maxima), maxima, 0)[:, np.arange(width) // block]
-
-
-def _running(apart: HostArray, block: int) -> HostArray:
-    maxima = np.maximum.accumulate(_block_maxima(apart, block), axis=1)
-    return _spread(maxima, block, apart.shape[1])
-
-
-def _own(apart: HostArray, block: int) -> HostArray:
-    return _spread(_block_maxima(apart, block), block, apart.shape[1])
-
-
-def _in_lanes(apart: HostArray, lanes: int) -> HostArray:
-    """Each lane's sum is rescaled rightly when the lanes are merged."""
-    rows, width = apart.shape
-    padded = np.pad(apart, ((0, 0), (0, -width % lanes)), constant_values=-np.inf)
-    running = np.maximum.accumulate(padded.reshape(rows, -1, lanes), axis=1)
-    behind = (running - running[:, -1:]).reshape(rows, -1)[:, :width]
-    return np.where(np.isfinite(behind), behind, 0)
-
-
-def _own_lanes(apart: HostArray, lanes: int) -> HostArray:
-    rows, width = apart.shape
-    padded = np.pad(apart, ((0, 0), (0, -width % lanes)), constant_values=-np.inf)
-    maxima = padded.reshape(rows, -1, lanes).max(axis=1)[:, np.arange(width) % lanes]
-    return np.where(np.isfinite(maxima), maxima, 0)
-
-
-_RESCALE = "when the maximum rises, multiply the running sum by exp(old maximum - new maximum)"
-_RUNNING = _Scheme(
-    "the sums fit blocks of {:,}, each added under the maximum so far and never rescaled",
-    _RESCALE,
-    lambda apart, block: (0.0, _running(apart, block)),
-)
-_SCHEMES = (
-    _RUNNING,
-    _Scheme(
-        "the sums fit {:,} lanes, each of which adds under its maximum so far and never rescales",
-        _RESCALE,
-        lambda apart, lanes: (0.0, _in_lanes(apart, lanes)),
-    ),
-    _Scheme(
-        "the sums fit blocks of {:,}, each summed under its own maximum and added as it is",
-        "multiply each block's sum by exp(its maximum - the row's maximum) before adding",
-        lambda apart, block: (0.0, _own(apart, block)),
-    ),
-    _Scheme(
-        "the sums fit {:,} lanes, each summed under its own maximum and added as it is",
-        "multiply each lane's sum by exp(its maximum - the row's maximum) before adding",
-        lambda apart, lanes: (0.0, _own_lanes(apart, lanes)),
-    ),
-    _Scheme(
-        "the sums are right, but each block of {:,} keeps exponentials of the maximum so far",
-        "rescale the stored exponentials too, or compute them again from the last maximum",
-        lambda apart, block: (_running(apart, block), np.zeros_like(apart)),
-    ),
-    _Scheme(
-        "the values and sums fit blocks of {:,}, each taken under the maximum so far",
-        f"{_RESCALE}, and the stored exponentials too",
-        lambda apart, block: (_running(apart, block),) * 2,
-    ),
-)
-
-
 def usual_stale_maximum(sample: Sample) -> Guesses:
-    block = min(_USUAL_BLOCK, max(1, sample.measures.width // 2))
-    yield _stale(sample, _RUNNING, block)
+    apart, block = sample.once(exponents), min(_USUAL_BLOCK, max(1, sample.measures.width // 2))
+    total = row_sum(np.exp(apart + behind_in_blocks(apart, 1, block)))
+    yield Cause("stale-maximum", ""), with_totals(sample, total)
 
 
-def stale_maximum(sample: Sample) -> Guesses:
-    """Sizes are screened on a few rows, and the best for each scheme is tried on all."""
-    width = sample.measures.width
-    usable = np.isfinite(sample.once(implied_totals).value) & np.isfinite(sample.measures.total)
-    worst_first = np.argsort(-np.where(usable, sample.bad, -1).sum(axis=1), kind="stable")
-    rows = worst_first[: min(_ROWS_SCREENED, int(usable.sum()))]
-    if width < 2 or not rows.size:
-        return
-    apart = sample.once(exponents)[rows]
-    logs, weights = (each[rows] for each in sample.once(logarithms))
-
-    def misfit(scheme: _Scheme, size: int) -> float:
-        in_output, in_sum = scheme.used(apart, size)
-        guess = apart - in_output - np.log(row_sum(np.exp(apart - in_sum)))
-        return float(np.sum(np.where(weights > 0, guess - logs, 0) ** 2 * weights))
-
-    usual = sorted(set(_usual_sizes(width)), key=lambda size: (size.bit_count(), size))
-    for scheme in _SCHEMES:
-        yield _stale(sample, scheme, min(usual, key=lambda size: misfit(scheme, size)))
-    if (block := _any_block(apart, sample.once(implied_totals).value[rows])) not in usual:
-        yield _stale(sample, _RUNNING, block)
-
-
-def _usual_sizes(width: int) -> Iterator[int]:
-    for power in range(width.bit_length()):
-        yield from (odd << power for odd in (1, 3, 5, 25, 125) if odd << power < width)
-    yield from (-(-width // parts) for parts in range(2, 9))
-
-
-def _any_block(apart: HostArray, totals: HostArray) -> int:
-    """For `_RUNNING`. With sums and maxima so far, a size costs only its number of blocks."""
-    width = apart.shape[1]
+def likeliest_block(sample: Sample) -> Iterator[int]:
+    """The size of block, usual or not, that fits best if the running sum was never rescaled."""
+    totals = sample.once(implied_totals).value
+    usable = np.isfinite(totals + sample.measures.total)
+    rows = np.argsort(-np.where(usable, sample.bad, -1).sum(axis=1), kind="stable")
+    rows, width = rows[: min(_ROWS_SCREENED, int(usable.sum()))], sample.measures.width
+    apart, totals = sample.once(exponents)[rows], totals[rows]
     sums = np.logaddexp.accumulate(np.pad(apart, ((0, 0), (1, 0)), constant_values=-np.inf), axis=1)
     maxima = np.maximum.accumulate(apart, axis=1)
 
@@ -196,13 +92,5 @@ def _any_block(apart: HostArray, totals: HostArray) -> int:
         added = np.exp(sums[:, ends] - used) - np.exp(sums[:, starts] - used)
         return float(np.sum(np.log(np.nansum(added, axis=1, keepdims=True) / totals) ** 2))
 
-    return min(range(1, min(width, _EVERY_BLOCK_UP_TO + 1)), key=misfit)
-
-
-def _stale(sample: Sample, scheme: _Scheme, size: int) -> tuple[Cause, Expected]:
-    apart = sample.once(exponents)
-    in_output, in_sum = scheme.used(apart, size)
-    freedom = Freedom.ROUND_NUMBER if size.bit_count() == 1 else Freedom.ONE_NUMBER
-    total = row_sum(np.exp(apart - in_sum)) * np.exp(in_output)
-    cause = Cause("stale-maximum", scheme.evidence.format(size), scheme.fix, freedom)
-    return cause, with_totals(sample, total)
+    if width > 1 and rows.size:
+        yield min(range(1, min(width, _EVERY_BLOCK_UP_TO + 1)), key=misfit)

@@ -5,20 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES, TAIL_FIX, whole_blocks
+from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES
 from tensorop_cli.check.diagnosis.faults import Guesses, Order, RecoveredSum, Sums
-from tensorop_cli.check.diagnosis.half_sums import (
-    HALF_ACCUMULATION,
-    half_sum,
-    halves_of,
-    like_half_sums,
-)
-from tensorop_cli.check.diagnosis.overflow import HALF_LARGEST
 from tensorop_cli.check.model import Expected
 from tensorop_cli.check.regression import Estimate, Term, Terms
 from tensorop_cli.check.results import UNKNOWN, Cause, Freedom
 from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.sums import row_sum
+from tensorop_cli.core.dtypes import FLOAT16, FLOAT32
 from tensorop_cli.ops.softmax.check.model import SoftmaxModel
 from tensorop_cli.tensors.tensor import HostArray
 
@@ -67,15 +61,18 @@ def row_terms(sample: Sample) -> Terms:
 
 def recovered_sums(sample: Sample) -> Iterator[Sums]:
     """About each row's maximum; then about one for all rows, in case the maxima were mixed too."""
-    m, (total, noise) = sample.measures, sample.once(implied_totals)
+    m = sample.measures
 
     def in_units_of(unit: HostArray | float) -> Sums:
-        terms, found = np.exp(sample.once(exponents)) * unit, Estimate(total * unit, noise * unit)
-        each = RecoveredSum("exponentials", terms, found, m.error * m.total * unit)
+        def found() -> Estimate:
+            return Estimate(*(each * unit for each in sample.once(implied_totals)))
+
+        terms, total = np.exp(sample.once(exponents)) * unit, m.total * unit
+        each = RecoveredSum("exponentials", terms, total, m.error * total, found)
         return Sums("statistics", [each], lambda used: with_totals(sample, used[0] / unit), False)
 
     yield in_units_of(1.0)
-    yield in_units_of(np.exp(m.maximum - m.maximum.max()))
+    yield in_units_of(np.exp(m.maximum - m.maximum.max()))._replace(are_added=False)
 
 
 def orders(sample: Sample) -> Iterator[Order]:
@@ -128,6 +125,21 @@ def other_form(sample: Sample) -> Guesses:
     yield cause, sample.expect(replace(model, log=not model.log))
 
 
+def log_of_softmax(sample: Sample) -> Guesses:
+    """A probability below a dtype's normal range keeps few digits or none, so no edit is exact."""
+    got, want = sample.got, np.exp(sample.right.value)
+    for dtype in dict.fromkeys((sample.model.arithmetic.dtype, FLOAT32, FLOAT16)):
+        is_near = np.abs(np.exp(got) - want) <= 2 * dtype.bits.smallest + want * sample.right.bound
+        lost = (want < 2.0**dtype.bits.min_exponent) & (is_near | (got == -np.inf))
+        cause = Cause(
+            "not-finite" if np.isinf(got[sample.bad]).any() else "rounded-early",
+            f"the values fit the logarithm of a softmax whose smallest values underflow {dtype}",
+            "subtract log(sum) from the shifted logits, and take no logarithm of a probability",
+            Freedom.RANGE_OF_OVERFLOW,
+        )
+        yield cause, sample.right._replace(value=np.where(lost, got, sample.right.value))
+
+
 def usual_padding(sample: Sample) -> Guesses:
     if zeros := -sample.measures.width % _USUAL_BLOCK:
         yield from _padded(sample, zeros, Freedom.NONE)
@@ -167,49 +179,3 @@ def _padded(sample: Sample, zeros: int, freedom: Freedom) -> Guesses:
         found("each of which adds exp(0) to the sum", "mask the padding after exp, not before"),
         with_totals(sample, m.total + zeros),
     )
-
-
-def tail_left_out(sample: Sample) -> Guesses:
-    width, terms = sample.measures.width, np.exp(sample.once(exponents))
-    for taken in whole_blocks(width):
-        cause = Cause(
-            "tail-unwritten",
-            f"the sums leave out the last {width - taken:,} of each row's {width:,} values",
-            TAIL_FIX,
-        )
-        yield cause, with_totals(sample, row_sum(terms[:, :taken]))
-
-
-def usual_accumulation(sample: Sample) -> Guesses:
-    """From left to right, in one accumulator."""
-    total = half_sum(np.exp(sample.once(exponents)), halves_of(sample)[0], 1)
-    yield Cause(HALF_ACCUMULATION, ""), with_totals(sample, total)
-
-
-def accumulated_total(sample: Sample) -> Guesses:
-    implied = sample.once(implied_totals)
-    for dtype in halves_of(sample):
-        if found := like_half_sums(np.exp(sample.once(exponents)), implied, dtype):
-            yield found.cause("exponentials"), with_totals(sample, implied.value)
-
-
-def half_overflow(sample: Sample) -> Guesses:
-    """With the maximum subtracted, only a scaled logit or a very long row's sum can overflow."""
-    m, (value, bound, _) = sample.measures, sample.right
-    if (lost := np.abs(m.maximum) > HALF_LARGEST).any():
-        row = int(lost.argmax())
-        evidence = (
-            f"{sample.row_name(row)} is NaN; its largest scaled logit, {m.maximum[row, 0]:.3g}, "
-            "exceeds float16"
-        )
-        cause = Cause("half-overflow", evidence, "convert to float32 before applying the scale")
-        yield cause, Expected(np.where(lost, np.nan, value), bound)
-    if (lost := m.total > HALF_LARGEST).any():
-        row = int(lost.argmax())
-        evidence = (
-            f"the exponentials of {sample.row_name(row)} sum to {m.total[row, 0]:.3g}, and "
-            "float16 ends at 65504"
-        )
-        overflowed = -np.inf if model_of(sample).log else 0.0
-        cause = Cause("half-overflow", evidence, "sum in float32")
-        yield cause, Expected(np.where(lost, overflowed, value), bound)
