@@ -83,12 +83,14 @@ def test_visible_faults_are_flagged_and_named(tmp_path, fault):
 
 @pytest.mark.parametrize("kind", trials.CORRUPTIONS)
 def test_corruption_is_unknown(tmp_path, kind):
-    rng, flagged = np.random.default_rng(3), 0
-    while flagged < 3:
+    """Every trial counts. It may pass only if it is no larger than a sound kernel's error."""
+    rng = np.random.default_rng(3)
+    for _ in range(3):
         problem, outputs = trials.corrupted_trial(rng, kind, WIDTHS)
-        (found,) = check(tmp_path, problem, outputs).values()
-        if not found["match"] and found["rows"] > 1:
-            flagged += 1
+        ((name, found),) = check(tmp_path, problem, outputs).items()
+        if found["match"]:
+            assert trials.fault_size(problem, name, outputs[name]) < 2, str(problem)
+        else:
             assert [cause["id"] for cause in found["causes"]] == ["unknown"], str(problem)
 
 

@@ -14,14 +14,15 @@ from tensorop_cli.tensors.memory import array_tensor
 
 TINY = "48KiB"
 """A tile then has under a hundred elements, so only one sample of each op is tried."""
-IN_TINY_TILES = [
-    min(
-        (call for call in SAMPLE_CALLS if call.op is op and call.dtype.short == dtype),
-        key=lambda call: abs(np.prod(call.sample.shape) - 2000),
-    )
-    for op in OPS.values()
-    for dtype in ("bf16", "f64")
-]
+SMALL_ERRORS = {"bf16": 2.0**-3, "f32": 1e-4}
+
+
+def sample_of(op, dtype):
+    calls = (call for call in SAMPLE_CALLS if call.op is op and call.dtype.short == dtype)
+    return min(calls, key=lambda call: abs(np.prod(call.sample.shape) - 2000))
+
+
+IN_TINY_TILES = [sample_of(op, dtype) for op in OPS.values() for dtype in ("bf16", "f64")]
 
 
 def outputs_and_verdicts(call, memory=None, change=lambda tensor: tensor):
@@ -33,9 +34,11 @@ def outputs_and_verdicts(call, memory=None, change=lambda tensor: tensor):
 
 
 def one_value_changed(tensor):
+    """The largest value, by a share of itself that only a tight bound would catch."""
     dtype, carried = tensor.layout.dtype, tensor.load()
     values = dtype.widened(carried)
-    values.flat[-1] += 4 * np.abs(values).max() + 1
+    at = np.nan_to_num(np.abs(values), posinf=0).argmax()
+    values.flat[at] *= 1 - SMALL_ERRORS[dtype.short]
     dtype.round_into(carried, values)
     return array_tensor(carried, dtype)
 
@@ -52,10 +55,10 @@ def test_its_own_outputs_match(call, memory):
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
-@pytest.mark.parametrize("memory", [None, TINY])
+@pytest.mark.parametrize(("dtype", "memory"), [("f32", None), ("bf16", TINY)])
 @pytest.mark.parametrize("op", OPS)
-def test_one_wrong_value_is_found_in_each_output(op, memory):
-    call = next(call for call in IN_TINY_TILES if call.op.name == op)
+def test_one_wrong_value_is_found_in_each_output(op, dtype, memory):
+    call = sample_of(OPS[op], dtype)
     _, verdicts = outputs_and_verdicts(call, memory, one_value_changed)
     assert {each.figures.mismatches for each in verdicts.values()} == {1}
 

@@ -15,6 +15,7 @@ ROWWISE = ("layernorm", "rmsnorm")
 ROWWISE_BACKWARD = BACKWARD[:2]
 ONE_SUM = ("softmax", "logsoftmax", "normalize")
 ONE_SUM_BACKWARD = ("softmax-backward", "logsoftmax-backward")
+ROUNDINGS = {F32: 2.0**-21, F16: 2.0**-11, BF16: 2.0**-8}
 WIDTHS = (64, 96, 128, 256, 320, 768, 1000, 1024, 2048, 4096)
 
 
@@ -153,7 +154,7 @@ def trial(rng, *faults, dtypes=(F32, F16, BF16), **sizes):
     name = faults[0].output or next(iter(outputs))
     got, want = outputs[name], sound[name].astype(float)
     error = np.nan_to_num(np.abs(got.astype(float) - want), nan=np.inf).max()
-    size = error / np.abs(want).max() / {F32: 2.0**-21, F16: 2.0**-11, BF16: 2.0**-8}[got.dtype]
+    size = error / np.abs(want).max() / ROUNDINGS[got.dtype]
     return Trial(p.op, p.tensors | p.stored, p.flags, {name: got}, size)
 
 
