@@ -1,6 +1,7 @@
 """Every registered op passes its own `--check` on each of its samples, and a wrong dump fails."""
 
 import shlex
+from functools import partial
 
 import numpy as np
 import pytest
@@ -33,12 +34,12 @@ def outputs_and_verdicts(call, memory=None, change=lambda tensor: tensor):
     return outputs, {name: each.verdict for name, each in checks.items()}
 
 
-def one_value_changed(tensor):
+def one_value_changed(share, tensor):
     """The largest value, by a share of itself that only a tight bound would catch."""
     dtype, carried = tensor.layout.dtype, tensor.load()
     values = dtype.widened(carried)
     at = np.nan_to_num(np.abs(values), posinf=0).argmax()
-    values.flat[at] *= 1 - SMALL_ERRORS[dtype.short]
+    values.flat[at] *= 1 - share
     dtype.round_into(carried, values)
     return array_tensor(carried, dtype)
 
@@ -59,7 +60,9 @@ def test_its_own_outputs_match(call, memory):
 @pytest.mark.parametrize("op", OPS)
 def test_one_wrong_value_is_found_in_each_output(op, dtype, memory):
     call = sample_of(OPS[op], dtype)
-    _, verdicts = outputs_and_verdicts(call, memory, one_value_changed)
+    _, verdicts = outputs_and_verdicts(
+        call, memory, partial(one_value_changed, SMALL_ERRORS[dtype])
+    )
     assert {each.figures.mismatches for each in verdicts.values()} == {1}
 
 

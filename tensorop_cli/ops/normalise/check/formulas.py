@@ -12,8 +12,9 @@ from tensorop_cli.ops.normalise.check.statistics import model_of
 _Given = dict[str, Any]
 
 
-def _normalised(x: Any, eps: float, centres: bool, **known: Any) -> _Given:
-    centre, variance, rstd = known.get("centre"), known.get("variance"), known.get("rstd")
+def _normalised(
+    x: Any, eps: Any, centres: bool, centre: Any = None, variance: Any = None, rstd: Any = None
+) -> _Given:
     centred = x
     if centres:
         if centre is None:
