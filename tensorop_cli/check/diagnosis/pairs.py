@@ -60,7 +60,8 @@ def _first_faults(sample: Sample, op: OpCheck, runtime: Runtime) -> Iterator[tup
     for error, (cause, apply) in left[:_CHANGES_FOLLOWED]:
         if error < _left_by_rows(few, op) / 2 and (changed := apply(sample)):
             yield cause, changed
-    if (columns := op.column_terms(sample)) and len(sample.got) > 3:
+    columns = op.column_terms(sample)
+    if columns and len(sample.got) > 3 and not stages.by_rows(sample, op):
         mended = stages.with_recovered_sides(sample, op)
         for _ in range(_ROUNDS_OF_TWO_STAGES):
             terms = op.row_terms(mended)

@@ -26,7 +26,7 @@ _STAGES: dict[Stage, tuple[str, ...]] = {
 """By the name that a line assigns to. Any other line belongs to the statistics."""
 
 
-class RowFormula(NamedTuple):
+class NamedFormula(NamedTuple):
     """`function` takes arrays of (rows, width), has one assignment a line, and returns a dict."""
 
     function: Callable[..., Mapping[str, Any]]
@@ -35,7 +35,7 @@ class RowFormula(NamedTuple):
     is_other_form: bool = False
     """Within a row, each change to it is also a change to an earlier formula."""
 
-    def with_arrays(self, change: Callable[[HostArray], HostArray]) -> "RowFormula":
+    def with_arrays(self, change: Callable[[HostArray], HostArray]) -> "NamedFormula":
         arrays = {n: change(a) for n, a in self.keywords.items() if isinstance(a, np.ndarray)}
         return self._replace(keywords={**self.keywords, **arrays})
 
@@ -43,7 +43,7 @@ class RowFormula(NamedTuple):
 class NamedGraph(Graph):
     """A recorded formula, whose values are called what its lines call them."""
 
-    def __init__(self, formula: RowFormula, half: DType | None) -> None:
+    def __init__(self, formula: NamedFormula, half: DType | None) -> None:
         call = ReferenceCall(formula.function, (), formula.keywords, "numpy")
         self._whole = whole = call.record()
         super().__init__(whole._replace(outputs={"": whole.outputs[formula.output]}), half, {})

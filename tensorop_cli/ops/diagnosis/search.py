@@ -13,7 +13,7 @@ from tensorop_cli.check.results import Cause, Freedom
 from tensorop_cli.check.sample import FIT, Sample, misfit_of
 from tensorop_cli.core.dtypes import FLOAT64
 from tensorop_cli.ops.diagnosis import edits
-from tensorop_cli.ops.diagnosis.formula import NamedGraph, RowFormula
+from tensorop_cli.ops.diagnosis.formula import NamedFormula, NamedGraph
 from tensorop_cli.reference.causes import named_cause
 from tensorop_cli.reference.edits import arithmetic, online, precision, sums, wiring
 from tensorop_cli.reference.edits.graph import Edit
@@ -44,7 +44,7 @@ _LEAST_BITS = 22
 class FormulaCheck(OpCheck):
     """Of an op that has a formula."""
 
-    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+    def formulas(self, sample: Sample) -> Iterator[NamedFormula]:
         """On the sample's rows. The first is the usual form."""
         raise NotImplementedError
 
@@ -85,7 +85,10 @@ class FormulaCheck(OpCheck):
 
 
 def _first_fit(
-    sample: Sample, formula: RowFormula, families: Iterable[_Family], rows: HostArray | None = None
+    sample: Sample,
+    formula: NamedFormula,
+    families: Iterable[_Family],
+    rows: HostArray | None = None,
 ) -> Fit | None:
     """The best edit of the first family that has one. `rows` are those to screen the edits on."""
     half, *others = halves_of(sample)

@@ -32,7 +32,7 @@ from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import DType
-from tensorop_cli.ops.diagnosis.formula import RowFormula
+from tensorop_cli.ops.diagnosis.formula import NamedFormula
 from tensorop_cli.ops.diagnosis.search import FormulaCheck
 from tensorop_cli.ops.pnorm import formulas
 from tensorop_cli.ops.pnorm.model import NormModel
@@ -103,9 +103,9 @@ class NormCheck(PowersCheck):
     def model(self, output: str, dtype: DType) -> NormModel:
         return NormModel(arithmetic=Arithmetic(dtype), norm=self._norm)
 
-    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+    def formulas(self, sample: Sample) -> Iterator[NamedFormula]:
         if operands := self.operands(sample):
-            yield RowFormula(formulas.pnorm, operands)
+            yield NamedFormula(formulas.pnorm, operands)
 
     def faults(self, subject: Subject) -> list[Fault]:
         signed = formula("signed-extreme", "statistics", self._signed_extreme)

@@ -26,7 +26,7 @@ from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import HALVES, DType, result_float
 from tensorop_cli.core.layout import Shape
-from tensorop_cli.ops.diagnosis.formula import RowFormula
+from tensorop_cli.ops.diagnosis.formula import NamedFormula
 from tensorop_cli.ops.diagnosis.search import FormulaCheck
 from tensorop_cli.ops.normalise.check import (
     eps,
@@ -115,7 +115,7 @@ class NormaliseCheck(FormulaCheck):
         ]
         return [fault for applies, fault in table if applies]
 
-    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+    def formulas(self, sample: Sample) -> Iterator[NamedFormula]:
         return formulas(sample)
 
     def may_overflow(self, sample: Sample) -> list[Quantity]:

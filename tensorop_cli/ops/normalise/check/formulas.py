@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorop_cli.check.sample import Sample
-from tensorop_cli.ops.diagnosis.formula import RowFormula, mean, total
+from tensorop_cli.ops.diagnosis.formula import NamedFormula, mean, total
 from tensorop_cli.ops.normalise.check.statistics import model_of
 
 _Given = dict[str, Any]
@@ -69,20 +69,21 @@ def _of_channels(dy: Any, weight: Any, **given: Any) -> _Given:
     return {"dweight": dweight, "dbias": dbias, "weight": weight}
 
 
-def formulas(sample: Sample) -> Iterator[RowFormula]:
+def formulas(sample: Sample) -> Iterator[NamedFormula]:
     """The statistics are given where they were saved, or where the rows are not whole."""
     model, m, arrays = model_of(sample), sample.measures, sample.arrays
     given: _Given = {"x": sample.x, "eps": model.eps, "centres": model.centred}
-    given |= {name: arrays[name] for name in ("weight", "bias", "dy", "dsum") if name in arrays}
+    further = "dsum" if model.output == "dx" else "" if model.is_gradient else "bias"
+    given |= {name: arrays[name] for name in ("weight", "dy", further) if name in arrays}
     if "rstd" in arrays:
         given |= {"centre": m.mean, "rstd": m.rstd}
     elif model.reach == "channel" or not sample.has_whole_rows:
         given |= {"centre": m.mean, "variance": m.variance}
     if model.reach == "channel":
-        yield RowFormula(_of_channels, given, model.output)
+        yield NamedFormula(_of_channels, given, model.output)
     elif model.output == "dx":
         for form in ("frozen",) if model.frozen else ("usual", "rstd outside"):
-            yield RowFormula(backward, given | {"form": form}, "dx", form == "rstd outside")
+            yield NamedFormula(backward, given | {"form": form}, "dx", form == "rstd outside")
     elif model.output in ("y", "mean", "rstd"):
         holds_variance = model.output == "rstd" and model.rstd_holds_variance
-        yield RowFormula(forward, given, "variance" if holds_variance else model.output)
+        yield NamedFormula(forward, given, "variance" if holds_variance else model.output)

@@ -16,7 +16,7 @@ from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic, row_sum
 from tensorop_cli.core.dtypes import DType
-from tensorop_cli.ops.diagnosis.formula import RowFormula
+from tensorop_cli.ops.diagnosis.formula import NamedFormula
 from tensorop_cli.ops.pnorm import formulas
 from tensorop_cli.ops.pnorm.causes import (
     PowersCheck,
@@ -50,9 +50,9 @@ class NormalizeCheck(PowersCheck):
         eps = Fault("eps-value", "statistics", fitted=(other_eps,), usual=nearby_eps, aims=(tiny,))
         return [eps, *super().faults(subject)]
 
-    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+    def formulas(self, sample: Sample) -> Iterator[NamedFormula]:
         if operands := self.operands(sample):
-            yield RowFormula(formulas.normalize, operands | {"eps": self._op.eps})
+            yield NamedFormula(formulas.normalize, operands | {"eps": self._op.eps})
 
     def row_terms(self, sample: Sample) -> Terms:
         return Terms("statistics", [Term("factor 1 / norm", sample.right.value)])

@@ -19,7 +19,7 @@ from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import FLOAT16, FLOAT64, HALVES, DType
 from tensorop_cli.core.layout import Shape
-from tensorop_cli.ops.diagnosis.formula import RowFormula
+from tensorop_cli.ops.diagnosis.formula import NamedFormula
 from tensorop_cli.ops.diagnosis.search import FormulaCheck
 from tensorop_cli.ops.softmax.check import formulas, maximum, temperature, totals
 from tensorop_cli.ops.softmax.check.model import SoftmaxGradientModel, SoftmaxModel
@@ -82,9 +82,9 @@ class SoftmaxCheck(FormulaCheck):
             _WRONG_AXIS,
         ]
 
-    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+    def formulas(self, sample: Sample) -> Iterator[NamedFormula]:
         function = formulas.logsoftmax if self._form.log else formulas.softmax
-        yield RowFormula(function, {"x": sample.x, "scale": self._form.scale})
+        yield NamedFormula(function, {"x": sample.x, "scale": self._form.scale})
 
     def other_blocks(self, sample: Sample) -> Iterator[int]:
         return maximum.likeliest_block(sample)
@@ -138,10 +138,10 @@ class GradientCheck(FormulaCheck):
             _WRONG_AXIS._replace(stage="gradient"),
         ]
 
-    def formulas(self, sample: Sample) -> Iterator[RowFormula]:
+    def formulas(self, sample: Sample) -> Iterator[NamedFormula]:
         function = formulas.logsoftmax_backward if self._form.log else formulas.softmax_backward
         given = {"y": sample.x, "dy": sample.arrays["dy"], "scale": self._form.scale}
-        yield from [RowFormula(function, given)] * sample.has_whole_rows
+        yield from [NamedFormula(function, given)] * sample.has_whole_rows
 
     def row_terms(self, sample: Sample) -> Terms:
         model, total = sample.model, sample.measures.total
