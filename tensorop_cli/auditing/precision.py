@@ -50,10 +50,14 @@ class Precision:
             pair = aligned(own[name].open(), right[name].open())
             if not (pair and (narrow := self.narrowing(*pair, drift := drift_of(*pair)))):
                 continue
-            held = [each <= narrow.bits.digits for each in self._digits_of_weights]
-            if drift.plain <= narrow.bits.roundoff and sum(held) < max(2, len(held) / 2):
+            if drift.plain <= narrow.bits.roundoff and not self.keeps_weights_in(narrow):
                 return narrow
         return None
+
+    def keeps_weights_in(self, dtype: DType) -> bool:
+        """Whether most layers' weights fit it, as those that were loaded from such a file do."""
+        held = [each <= dtype.bits.digits for each in self._digits_of_weights]
+        return sum(held) >= max(2, len(held) / 2)
 
     @cached_property
     def _digits_of_weights(self) -> list[int]:

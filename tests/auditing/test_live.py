@@ -39,6 +39,10 @@ def test_a_cast_port_passes(path, dtype):
     assert {each["verdict"] for each in report.record["layers"]} == {"ok"}
 
 
+def test_weights_from_a_half_checkpoint_pass(path):
+    audit(captured(path, port_of(llama(), torch.float16).float()), llama()).assert_match()
+
+
 def test_autocast_and_a_mixture_of_experts_pass(path):
     with torch.autocast("cpu", torch.bfloat16):
         traced(path, ConvNet)

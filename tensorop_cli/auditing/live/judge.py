@@ -63,7 +63,10 @@ class Judge:
         stated: DType | None,
         padding: Padding,
         quantises_activations: bool,
+        checkpoint: DType | None,
     ) -> None:
+        """`checkpoint` is a dtype that the port's weights went through, unlike the reference's."""
+        self._checkpoint = checkpoint
         self._weights_at, self._precision, self._padding = weights_at, precision, padding
         self._blocks = (0, 32, 256) if quantises_activations else (0,)
         self._stated, self._dtypes = stated, dict[Hashable, DType]()
@@ -129,7 +132,8 @@ class Judge:
 
     def _forms(self, site: Site, segment: Segment) -> list[Holding]:
         half = self._half_of(segment, self.dtype_of(site.source)) or self._half
-        roundings = [half, None] if half and segment.weights else [None]
+        halves = dict.fromkeys(filter(None, (half, self._checkpoint)))
+        roundings = [*halves, None] if segment.weights else [None]
         blocks = self._blocks if segment.matrices else (0,)
         return [
             Holding(each, block) for block in blocks for each in roundings if not (block and each)

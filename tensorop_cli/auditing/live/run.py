@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tensorop_cli.api.arrays import as_tensor
+from tensorop_cli.auditing.drift import held_dtype
 from tensorop_cli.auditing.job import AuditJob, Findings, some_layers
 from tensorop_cli.auditing.live.blame import Ledger
 from tensorop_cli.auditing.live.causes import Diagnoser, JudgedSite
@@ -17,12 +19,12 @@ from tensorop_cli.auditing.live.rewrites import Quantisation, cost_of, undone_or
 from tensorop_cli.auditing.live.runs import Run, runs_of
 from tensorop_cli.auditing.live.segments import segment_of
 from tensorop_cli.auditing.live.tape import Recording, recorded
-from tensorop_cli.auditing.padding import Padding, padding_in
+from tensorop_cli.auditing.padding import padding_in
 from tensorop_cli.auditing.pairing import Pairing, series_of
 from tensorop_cli.auditing.precision import Precision
 from tensorop_cli.auditing.replay import Replayer
 from tensorop_cli.auditing.results import lost_results
-from tensorop_cli.core.dtypes import FLOAT16
+from tensorop_cli.core.dtypes import BFLOAT16, FLOAT16, coarser
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.progress import Progress, part_of
 from tensorop_cli.core.renames import renamed_keys
@@ -32,6 +34,7 @@ from tensorop_cli.reference.calls import work_of
 from tensorop_cli.store.reader import Reader
 from tensorop_cli.tracing.pytorch import followable, modules_of
 from tensorop_cli.tracing.trace import Trace, calls_within
+from tensorop_cli.tracing.writer import corner_of
 
 # A search for a cause runs the layer some hundreds of times. Besides the first of each series,
 # layers are searched until one run of them all comes to this many elements.
@@ -56,7 +59,7 @@ def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | 
             partners, recording = _followed(model, run, renamed, port.is_ordered)
             ledger.begin(run, recording, partners)
             weights = PortWeights(stored, model, recording, partners)
-            judge = _judge_for(job, port, run, recording, weights, stored)
+            judge = _judge_for(job, port, run, weights, stored)
             failures = _judged(ledger, judge, weights, part_of(progress, number, 1, len(runs)))
             _diagnose(
                 ledger,
@@ -105,7 +108,6 @@ def _judge_for(
     job: AuditJob,
     port: Trace,
     run: Run,
-    recording: Recording,
     weights: PortWeights,
     stored: StoredWeights,
 ) -> Judge:
@@ -115,7 +117,11 @@ def _judge_for(
     # ggml keeps keys and values in float16, and rounds a product's operands to it.
     stated = job.precision or (FLOAT16 if stored.is_gguf else None)
     precision = Precision(Pairing.alone(port), stated)
-    return Judge(weights.at, precision, stated, Padding(padding), stored.has_blocks)
+    matrices = [each for each in weights.reference.values() if each.ndim > 1][:1]
+    own = coarser(*(held_dtype(as_tensor("a weight", corner_of(e.detach()))) for e in matrices))
+    narrower = (e for e in (BFLOAT16, FLOAT16) if own not in (e, BFLOAT16))
+    checkpoint = next(filter(precision.keeps_weights_in, narrower), None)
+    return Judge(weights.at, precision, stated, padding, stored.has_blocks, checkpoint)
 
 
 def _judged(
