@@ -92,6 +92,9 @@ class Walk:
             if lent := self._latest[own.identity][0]:
                 borrowed[name] = lent
             scope |= known
+            # Indices that differ by a near tie regroup the rows that its layers see, as in experts.
+            if drift and drift.dtype is None and drift.plain and call.children:
+                scope = scope._replace(drift=1.0)
         self._pairs.padding |= padding_in(
             (reference if reference and reference.inputs else call).inputs
         )

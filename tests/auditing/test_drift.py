@@ -92,3 +92,12 @@ def test_one_wrong_token_head_or_channel_of_many_is_a_fault(tmp_path, shape, par
     x, reference = seeded(*shape), [torch.clone, torch.clone]
     assert first_fault(tmp_path, x, reference, [torch.Tensor.bfloat16, spoiled]) == "1"
     assert first_fault(tmp_path, x, reference, [torch.Tensor.bfloat16, torch.clone]) is None
+
+
+def test_a_near_tie_among_experts_is_no_fault(tmp_path):
+    from small_llama import captured, port_of, random_model
+
+    model = random_model("mixtral", num_local_experts=8)
+    tokens = torch.randint(99, (1, 64))
+    port = captured(tmp_path / "port.h5", port_of(model, torch.bfloat16), tokens)
+    audit(port, captured(tmp_path / "reference.h5", model, tokens)).assert_match()

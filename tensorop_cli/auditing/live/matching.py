@@ -138,16 +138,15 @@ class _Pass:
             self.confirmed += 1
             self._pair(call, series, *found)
             return
-        fits = list(self._candidates(want))
+        fits = sorted(self._candidates(want), key=self._likelihood)
         is_passed_on = output is self._latest or (
             call.is_leaf
             and any(e.shape == output.shape and e.equal(output) for e in inputs.values())
         )
         if is_passed_on:
             fits = [each for each in fits if call.is_leaf != bool(each[0][0].children)]
-        same = [each for each in fits if is_same(each[1])]
-        if same:
-            calls, fit = min(same, key=lambda each: each[1].distance)
+        if same := [each for each in fits if is_same(each[1])]:
+            calls, fit = same[0]
             self.confirmed += 1
             self._pair(call, series, self._partner(call, calls, fit, inputs), fit)
         elif found:
@@ -155,6 +154,11 @@ class _Pass:
         elif not is_passed_on and not self._pair_by_input(call, series, inputs, fits):
             self._misses += 1
             self._note_options(call, series, inputs, fits, want)
+
+    def _likelihood(self, fit: tuple[tuple[LayerCall, ...], Fitted]) -> tuple[float, float]:
+        """Sorts those that are alike first, and then those next to the last that paired."""
+        ahead = self._strangers.index(fit[0][0]) - self._cursor
+        return min(fit[1].distance, ALIKE), ahead if ahead >= 0 else 0.5 - ahead
 
     def _candidates(self, want: HostArray) -> Iterator[tuple[tuple[LayerCall, ...], Fitted]]:
         for calls in self._groups():
@@ -169,7 +173,7 @@ class _Pass:
             [each for each in part if each not in self._free or self._free[each].any()]
             for part in (self._strangers[: self._cursor], self._strangers[self._cursor :])
         ]
-        window = [*unpaired[1][: _AHEAD if self._is_ordered else None], *unpaired[0][-_BEHIND:]]
+        window = [*unpaired[0][-_BEHIND:], *unpaired[1][: _AHEAD if self._is_ordered else None]]
         for at, call in enumerate(window):
             yield (call,)
             for group in (tuple(window[at : at + n]) for n in (2, 3) if at + n <= len(window)):
