@@ -126,6 +126,8 @@ def test_code_that_cannot_be_followed_is_judged_by_distance(path):
 def test_other_inputs_and_a_missing_block_are_refused_or_blamed(path):
     with pytest.raises(InputError, match="had different inputs"):
         audit(captured(path, llama()), llama(), inputs={"input_ids": TOKENS.flip(1)})
+    with pytest.raises(InputError, match="had different inputs"):
+        audit(path, llama(), inputs={"input_ids": TOKENS[:, :7]})
     traced(path, change=lambda model: model.blocks.pop(2))
     assert list(faults_in(audit(path, built(Decoder)))) == [""]
 
@@ -198,6 +200,20 @@ def test_decoding_is_lined_up_with_prefill(path):
         mask = (torch.arange(10) >= torch.tensor([[0], [3]])).long()
         port.generate(TOKENS.view(2, 10), attention_mask=mask, max_new_tokens=4, min_new_tokens=4)
     audit(path, llama()).assert_match()
+
+
+def test_a_dump_of_decoding_is_lined_up_and_a_lone_step_is_refused(tmp_path, path):
+    port, held = port_of(llama()), []
+    for name, module in port.named_modules():
+        if name.endswith(("proj", "norm", "tokens", "head")):
+            module.register_forward_hook(lambda *a, name=name: held.append((name, a[2].numpy())))
+    decoded(path, port)
+    np.savez(tmp_path / "dump.npz", **{f"{n}_{name}": x for n, (name, x) in enumerate(held)})
+    keys, inputs = {"output": "{step}_{layer}"}, {"input_ids": TOKENS}
+    audit(tmp_path / "dump.npz", llama(), inputs=inputs, keys=keys).assert_match()
+    captured(path, port, TOKENS[:, 3:4], cache=port(TOKENS[:, :3]).past_key_values)
+    with pytest.raises(InputError, match="begins after the prompt"):
+        audit(path, llama())
 
 
 def test_a_wrong_position_and_a_stale_cache_are_found(path):

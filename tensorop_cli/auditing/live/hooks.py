@@ -58,7 +58,7 @@ def visiting(model: Any, visitor: Visitor) -> Iterator[list[ModuleCall]]:
         call = ModuleCall((name, counts[name]), module, running[-1] if running else None, _line())
         counts[name] += 1
         running.append(call)
-        declared = inspect.signature(module.forward).parameters
+        declared = parameters_of(module)
         names = [key for key, each in declared.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         names = [*names, *(f"args.{number}" for number in range(len(args)))][: len(args)]
         given = dict(zip(names, args, strict=True)) | kwargs
@@ -81,6 +81,13 @@ def visiting(model: Any, visitor: Visitor) -> Iterator[list[ModuleCall]]:
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(after))
         yield running
+
+
+def parameters_of(module: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(module.forward).parameters
+    except (TypeError, ValueError):  # A built-in function has no signature.
+        return {}
 
 
 def values_of(tensor: Any) -> HostArray:

@@ -10,6 +10,7 @@ import torch
 
 from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.auditing.drift import LEAST_ROUNDING
+from tensorop_cli.auditing.job import some_layers
 from tensorop_cli.auditing.live.partners import Partners
 from tensorop_cli.auditing.live.segments import WeightOf
 from tensorop_cli.auditing.live.sources import ALIKE
@@ -75,7 +76,7 @@ class PortWeights:
         self.reference = dict(chain(model.named_parameters(), model.named_buffers()))
         self._orders = recording.orders
         self._weight = lru_cache(maxsize=2)(self._found)
-        self.lacking: dict[str, None] = {}
+        self._lacking: dict[str, None] = {}
         self.used = 0
 
     def at(self, site: Site) -> WeightOf:
@@ -92,6 +93,15 @@ class PortWeights:
         evidence += f", and its format explains up to {format_share(error[1])}"
         evidence += ", though not in every row" * (error[0] <= error[1])
         return [Cause("weights-differ", evidence, WEIGHTS_FIX)]
+
+    def warnings(self) -> list[str]:
+        """Once the run is judged."""
+        if not self.used:
+            hint = "Give the weights of the port that was captured."
+            raise InputError("none of the port's weights is one of the model's", hint)
+        if not self._lacking:
+            return []
+        return [f"{some_layers(list(self._lacking))} not in the port's weights, so not compared"]
 
     def _name_at(self, site: Site, name: str) -> str:
         """A tied weight has a name in each of its layers, and the port may have a copy for each."""
@@ -117,7 +127,7 @@ class PortWeights:
             self.used += 1
             return keys[0], best
         if isinstance(self.reference[name], torch.nn.Parameter):
-            self.lacking[here] = None
+            self._lacking[here] = None
         return None, right
 
     def _keys(self, name: str, here: str, right: Any) -> Iterator[list[str]]:

@@ -8,7 +8,7 @@ import torch
 
 from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.auditing.drift import held_dtype
-from tensorop_cli.auditing.job import AuditJob, Findings, some_layers
+from tensorop_cli.auditing.job import AuditJob, Findings
 from tensorop_cli.auditing.live.blame import Ledger
 from tensorop_cli.auditing.live.causes import Diagnoser, JudgedSite
 from tensorop_cli.auditing.live.judge import Judge, SiteVerdict
@@ -50,32 +50,24 @@ def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | 
     renamed = {old: new for new, old in names.items()}
     ledger = Ledger(port)
     ledger.warnings += [f"--rename {rule} fits no layer of {port.name}" for rule in unused]
+    ledger.warnings += ["--op has no use against a live model"] * bool(job.ops)
     inputs = job.inputs
     if job.input_refs:
         inputs = {name: with_values(reader.open(ref)) for name, ref in job.input_refs.items()}
     with followable(job.model) as model:
         runs = runs_of(port.top, port.is_dump, model, inputs)
         for number, run in enumerate(runs):
-            partners, recording = _followed(model, run, renamed, port.is_ordered)
+            # Recording takes about a third of the time.
+            first, rest = (part_of(progress, 3 * number + n, n + 1, 3 * len(runs)) for n in (0, 1))
+            partners, recording = _followed(model, run, renamed, port.is_ordered, first)
             ledger.begin(run, recording, partners)
             weights = PortWeights(stored, model, recording, partners)
             judge = _judge_for(job, port, run, weights, stored)
-            failures = _judged(ledger, judge, weights, part_of(progress, number, 1, len(runs)))
-            _diagnose(
-                ledger,
-                failures,
-                Diagnoser(judge, recording, weights, Replayer(job.settings), run.steps),
-            )
+            diagnoser = Diagnoser(judge, recording, weights, Replayer(job.settings), run.steps)
+            _diagnose(ledger, _judged(ledger, judge, weights, rest), diagnoser)
             ledger.blame_results(job.partial)
             ledger.refuse_unjudged(job.partial)
-            if job.weights is not None and not weights.used:
-                hint = "Give the weights of the port that was captured."
-                raise InputError("none of the port's weights is one of the model's", hint)
-            if weights.lacking:
-                lacking = some_layers(list(weights.lacking))
-                ledger.warnings.append(
-                    f"{lacking} not among the port's weights, so the reference's stand in"
-                )
+            ledger.warnings += weights.warnings() if job.weights is not None else []
     if not ledger.has_fault:
         for call, cause, _ in lost_results(Pairing.alone(port)):
             ledger.blame_lost(call, cause)
@@ -83,7 +75,7 @@ def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | 
 
 
 def _followed(
-    model: Any, run: Run, renamed: dict[str, str], is_ordered: bool
+    model: Any, run: Run, renamed: dict[str, str], is_ordered: bool, progress: Progress | None
 ) -> tuple[Partners, Recording]:
     calls, modules = list(calls_within(run.top)), modules_of(model)
     partners = {p: each for p, each in partners_by_name(calls, renamed).items() if p[0] in modules}
@@ -95,7 +87,7 @@ def _followed(
         with torch.random.fork_rng([]):
             if strangers := [call for call in calls if call not in known and call.outputs]:
                 partners = matched(model, run, partners, strangers, is_ordered)
-            return partners, recorded(model, run, partners)
+            return partners, recorded(model, run, partners, progress)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The model's own code may raise anything.
@@ -105,11 +97,7 @@ def _followed(
 
 
 def _judge_for(
-    job: AuditJob,
-    port: Trace,
-    run: Run,
-    weights: PortWeights,
-    stored: StoredWeights,
+    job: AuditJob, port: Trace, run: Run, weights: PortWeights, stored: StoredWeights
 ) -> Judge:
     padding = padding_in(run.given)
     for call in calls_within(run.top):

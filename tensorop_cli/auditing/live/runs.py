@@ -1,6 +1,5 @@
 """The runs of the reference that a trace stands for. Steps of decoding are joined into one."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ import torch
 
 from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.api.frameworks import FRAMEWORKS
+from tensorop_cli.auditing.live.hooks import parameters_of
 from tensorop_cli.auditing.pairing import numbered
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Layout
@@ -51,7 +51,8 @@ def runs_of(top: list[LayerCall], is_dump: bool, model: Any, inputs: Any) -> lis
         if inputs is None and (is_dump or len(top) > 1):
             raise InputError("the trace does not hold the model's inputs", _INPUTS_HINT)
         if inputs is not None:
-            return [Run(top, model, *_given(inputs, model))]
+            calls, steps = _steps_of_dump(top)
+            return [Run(calls, model, *_given(inputs, model), steps)]
     groups: list[list[LayerCall]] = []
     for call in top:
         if groups and _continues(groups[-1], call):
@@ -64,13 +65,41 @@ def runs_of(top: list[LayerCall], is_dump: bool, model: Any, inputs: Any) -> lis
     return [_run(group, model, inputs) for group in groups]
 
 
+def _steps_of_dump(top: list[LayerCall]) -> tuple[list[LayerCall], list[int]]:
+    """The same layers over and over are steps of decoding, which are joined."""
+    names = [call.layer for call in top]
+    count = names.count(names[0])
+    period = len(top) // count
+    if count == 1 or names != names[:period] * count or not all(e.outputs for e in top[::period]):
+        return top, []
+    shapes = [next(iter(each.outputs.values())).open().layout.shape for each in top[::period]]
+    steps = [shape[-2] if shape[1:] else 1 for shape in shapes]
+    if set(steps[1:]) != {1}:
+        return top, []
+    roots = [LayerCall("", children=top[at : at + period]) for at in range(0, len(top), period)]
+    return _joined(roots, steps).children, steps
+
+
+def _refuse_later_step(call: LayerCall) -> None:
+    """The cache that it was given holds what no trace does."""
+    layout, inputs = _main_layout(call), (c.inputs.items() for c in calls_within([call]))
+    if not (layout and layout.shape[1] == 1 and any(map(_is_cache, call.objects))):
+        return
+    positions = (each for items in inputs for name, each in items if name.endswith(_POSITIONS))
+    if any(each.open().load().any() for each in positions):
+        raise InputError("the trace begins after the prompt", "Capture the prompt's step too.")
+
+
+def _is_cache(name: str) -> bool:
+    return "cache" in name or "past" in name
+
+
 def _continues(steps: list[LayerCall], call: LayerCall) -> bool:
     """Whether it is given a cache, or one position after a longer prompt."""
     first, own = (_main_layout(each) for each in (steps[0], call))
     if not (first and own) or call.layer != steps[0].layer or first.shape[0] != own.shape[0]:
         return False
-    names = [*call.inputs, *call.objects]
-    has_cache = any("cache" in name or "past" in name for name in names)
+    has_cache = any(map(_is_cache, (*call.inputs, *call.objects)))
     positions = next((each for name, each in call.inputs.items() if "pos" in name), None)
     if positions and not positions.open().load().any():
         return has_cache and own.shape[1] == 1
@@ -83,6 +112,7 @@ def _main_layout(call: LayerCall) -> Layout | None:
 
 
 def _run(group: list[LayerCall], model: Any, inputs: Any) -> Run:
+    _refuse_later_step(group[0])
     steps = [each.shape[1] for each in map(_main_layout, group) if each] if group[1:] else []
     root = _joined(group, steps) if steps else group[0]
     if steps:
@@ -103,7 +133,7 @@ def _run(group: list[LayerCall], model: Any, inputs: Any) -> Run:
         prompt = _for_model(first.open(), model)
         later = prompt[..., -1:] + torch.arange(1, sum(steps[1:]) + 1, device=prompt.device)
         given["position_ids"] = torch.cat([prompt, later], -1)
-    declared = inspect.signature(module.forward).parameters
+    declared = parameters_of(module)
     if next(iter(given)) not in declared:
         return Run([root], module, list(given.values()), {}, steps)
     # What chooses a cache or the last positions would leave the reference with less to compare.

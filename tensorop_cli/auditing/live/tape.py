@@ -21,11 +21,15 @@ from tensorop_cli.auditing.live.hooks import (
 from tensorop_cli.auditing.live.partners import Partners, input_fits, output_fits
 from tensorop_cli.auditing.live.runs import Run
 from tensorop_cli.auditing.live.sources import Fitted, PortTensor
+from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.layout import Shape
+from tensorop_cli.core.progress import Progress
+from tensorop_cli.core.text import format_shape
 from tensorop_cli.reference.program import CallSite, Node, Unfollowable
 from tensorop_cli.reference.recording.pytorch import _Calls, _plain_pytorch, _Steps
 from tensorop_cli.reference.recording.tape import Tape
 from tensorop_cli.tensors.tensor import HostArray
+from tensorop_cli.tracing.trace import Recordings
 
 Role = Literal["inputs", "outputs"]
 _MOST_OPAQUE = 8
@@ -70,14 +74,14 @@ class Recording:
         """For a layer's main input and output, the port's columns that stand for it."""
 
 
-def recorded(model: Any, run: Run, partners: Partners) -> Recording:
+def recorded(model: Any, run: Run, partners: Partners, progress: Progress | None) -> Recording:
     """A class of layers whose code cannot be followed is left out, and the run made again."""
     opaque: dict[type, str] = {}
     while True:
         tape = Tape()
         with ExitStack() as stack:
             steps = _LazySteps(tape, stack, Recording(tape.nodes), model)
-            cutter = _Cutter(steps, partners, opaque)
+            cutter = _Cutter(steps, partners, opaque, progress)
             running = stack.enter_context(visiting(model, cutter))
             try:
                 with _plain_pytorch(), _Calls(steps), steps, cutter.pauses:
@@ -119,7 +123,14 @@ class _LazySteps(_Steps):  # type: ignore[no-untyped-call]
 
 
 class _Cutter:
-    def __init__(self, steps: _LazySteps, partners: Partners, opaque: dict[type, str]) -> None:
+    def __init__(
+        self,
+        steps: _LazySteps,
+        partners: Partners,
+        opaque: dict[type, str],
+        progress: Progress | None,
+    ) -> None:
+        self._progress, self._paired = progress, 0
         self._steps, self._partners, self._opaque = steps, partners, opaque
         self._recording = steps.recording
         self._unfollowed: Place | None = None
@@ -129,6 +140,8 @@ class _Cutter:
         partner = self._partners.get(call.place)
         with _paused():
             fits = input_fits(call, inputs, partner) if partner else {}
+            if partner and not call.parent:
+                _refuse_other_shapes(inputs, partner.calls[0].inputs, fits)
             new = self._cut(call, "inputs", inputs, fits)
         if self._unfollowed is None and type(call.module) in self._opaque:
             self._unfollowed = call.place
@@ -138,6 +151,9 @@ class _Cutter:
     def leave(self, call: ModuleCall, outputs: Tensors) -> Tensors:
         partner, recording = self._partners.get(call.place), self._recording
         recording.calls.append(call)
+        self._paired += bool(partner)
+        if self._progress and partner:
+            self._progress(self._paired, len(self._partners))
         with _paused():
             fits = output_fits(call, outputs, partner) if partner else {}
             if partner and (unfit := [name for name in outputs if name not in fits]):
@@ -185,6 +201,16 @@ class _Cutter:
         node = self._steps.new_input("", partial(np.zeros, tuple(tensor.shape)), tensor)
         self._recording.unknown[node] = list(self._opaque.values())[-1]
         return node
+
+
+def _refuse_other_shapes(inputs: Tensors, own: Recordings, fits: dict[str, Fitted]) -> None:
+    for name in (name for name in inputs if name in own):
+        if name not in fits or fits[name].source.earlier is not None:
+            got, want = map(format_shape, (own[name].open().layout.shape, inputs[name].shape))
+            raise InputError(
+                f"the port and the reference had different inputs: {name} is {got} and {want}",
+                "Run both on the same input. Of decoding, capture the prompt's step too.",
+            )
 
 
 @contextmanager
