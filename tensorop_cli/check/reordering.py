@@ -34,7 +34,7 @@ def permutation_of(got: Tensor, want: Tensor) -> str | None:
 
 def _lines(tensor: Tensor, axis: int) -> HostArray:
     """Along the axis, from the start and the end of the others."""
-    shape, left, sizes = tensor.layout.shape, _LINES, []
+    shape, left, sizes = tensor.layout.shape, _LINES, list[int]()
     for number, size in reversed(list(enumerate(shape))):
         sizes.insert(0, size if number == axis else min(size, left))
         left = left if number == axis else max(left // size, 1)

@@ -97,7 +97,7 @@ class OnnxFile(IndexedContainer):
             for each in (stored.values, stored.indices) if isinstance(stored, Sparse) else [stored]:
                 if isinstance(each, Proto) and each.is_external:
                     with suppress(InputError):
-                        yield self._external_path(each), ""
+                        yield external_path(self.source.path, each.external.get("location", "")), ""
 
     def _describe(self, stored: Stored) -> Entry:
         if isinstance(stored, np.ndarray):
