@@ -146,6 +146,11 @@ def memory(options):
                     for _ in range(shape[0]):
                         file.write(rng.standard_normal(shape[1], "f4").tobytes())
             for last in ("-f -o y.npy", "--check y.npy"):
+                if "check" in last:
+                    # With a kernel's errors, since exact values are passed with no noisy run.
+                    y = np.load(f"{folder}/y.npy")
+                    errors = 1e-7 * rng.standard_normal(y.shape, "f4") * y.std(-1, keepdims=True)
+                    np.save(f"{folder}/y.npy", y + errors * (y.ndim > 1))
                 words = f"-m tensorop_cli {line} -q --threads {options.threads} {last}".split()
                 start, child = (
                     time.perf_counter(),

@@ -110,7 +110,7 @@ class Passes:
         for phase, seconds in result.seconds.items():
             side_by_side = phase not in runtime.backend.shared_phases
             runtime.seconds[phase] += seconds / self._executor.workers if side_by_side else seconds
-        if work.kernels or work.code:
+        if work.kernels:
             runtime.kernels[result.kernel] += 1
         runtime.warnings |= dict.fromkeys(result.warnings)
         if runtime.progress:

@@ -131,6 +131,8 @@ class Execution(ExitStack):
             for plan in runtime.plans
         ]
         kernel, notices = _kernel_used(runtime, counts_tiles=not self._job.in_memory)
+        if {bool(link.work.code) for link in self._links if link.work} == {True}:
+            kernel = "array"
         where = ClusterSummary(cluster.address, cluster.workers) if cluster else None
         warnings = [*notices, *self._warnings, *runtime.warnings]
         return Outcome(

@@ -106,7 +106,13 @@ def _drawn(job: ProbeJob, runtime: Runtime) -> _Design:
         trials = trials_for(
             op, offered, fixed, step.inputs, dict(zip(axes, job.shape, strict=True))
         )
-    probes = [Probe(t.name, t.purpose, drawn(op, t, job.dtype), {}) for t in trials if t.purpose]
+    assert op.formula is not None
+    # Those that aim at a mask or a softcap that the kernel does not have.
+    idle = {
+        t.name for t in op.formula.trials if not all(map(step.params.get, t.params)) and not t.sides
+    }
+    wanted = (each for each in trials if each.purpose and each.name not in idle)
+    probes = [Probe(each.name, each.purpose, drawn(op, each, job.dtype), {}) for each in wanted]
     params = infer_in_memory(step, probes[0].tensors).inference.params
     return [each for each in probes if _is_taken(step, each)], params, {}
 

@@ -3,9 +3,11 @@
 import copyreg
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from tensorop_cli.core.errors import InputError, MachineError
 from tensorop_cli.core.text import format_list
+from tensorop_cli.ops.formulas import Formula
 from tensorop_cli.ops.op import Op
 
 FAMILIES = {
@@ -53,5 +55,12 @@ def find_op(given: str) -> Op:
     return OPS[name]
 
 
-# A batch sends its jobs to other processes, and a declaration holds closures.
+def _formula_of(name: str) -> Any:
+    return find_op(name).formula
+
+
+# Jobs and tiles are sent to other processes, and a declaration holds closures.
+copyreg.pickle(
+    Formula, lambda own: (_formula_of, (next(n for n, op in OPS.items() if op.formula is own),))
+)
 copyreg.pickle(Op, lambda op: (find_op, (op.name,)))

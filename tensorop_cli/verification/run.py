@@ -118,12 +118,15 @@ class OpQuestion(NamedTuple):
     def accepted(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         wanted, accepted = self.inferred.inference.outputs, dict(outputs)
         main, x = next(iter(wanted)), self.call.tensors["x"].layout.dtype
+        given = [each.layout.dtype for each in self.call.tensors.values()]
         if main not in outputs:
             self.warnings[f"the kernel gives no {main}, so that was not checked"] = None
         for name, (storage, (dtype, shape, *_)) in outputs.items():
             right = wanted[name]
             assert isinstance(right, Layout)
-            least = right.dtype if name == main else coarser(right.dtype, x) or x
+            # A loss, a statistic or a product of codes may come back in the inputs' dtype.
+            is_stated = name == main and self.inferred.step.out_dtype
+            least = right.dtype if is_stated else coarser(right.dtype, *given) or x
             if not dtype.is_float or dtype.bits.digits < least.bits.digits:
                 problem = f"is {dtype} for {x} input, and should be {right.dtype}"
                 fix = "keep the dtype, or state it with --out-dtype"

@@ -30,8 +30,12 @@ def report(found: Probes) -> Report:
         f"x (which holds {op.main_input})" if name == "x" != op.main_input else name
         for name in first.inputs
     )
+    more = dict.fromkeys(
+        name for each in probes for name in each.inputs if name not in first.inputs
+    )
+    some = f", and {format_list(more, 'or')} where it has one" if more and op.formula else ""
     advice = (
-        f"Run your kernel on each probe's {format_list(list(inputs))}. Save its {main}{too}, "
+        f"Run your kernel on each probe's {format_list(list(inputs))}{some}. Save its {main}{too}, "
         f"under the probe's name, as in {first.results}{main}. Then check:"
     )
     yield ""

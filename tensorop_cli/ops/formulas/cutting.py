@@ -10,7 +10,7 @@ from tensorop_cli.ops.formulas.declaration import Applied, Placed
 
 _Extents = Mapping[str, int]
 # What is left of a piece's bytes when it is halved. At a half, nothing is read twice.
-_FREE, _CHEAP, _WORTH_IT = 0.6, 0.8, 0.88
+_FREE, _CHEAP = 0.6, 0.8
 _ENOUGH_PIECES = 8
 _SHORTEST_RUN = 1024
 
@@ -43,7 +43,7 @@ class Cutter(NamedTuple):
             ]
             if not useful and size > budget:
                 must = limit is not None and size > limit
-                useful = [each for each in halvings if must or each[0] <= _WORTH_IT]
+                useful = [each for each in halvings if must or each[0] <= _CHEAP]
                 useful = [each for each in useful if each[1] not in self.kept] or useful
             if not useful:
                 break

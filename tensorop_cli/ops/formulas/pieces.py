@@ -1,7 +1,7 @@
 """A formula as work for the engine."""
 
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorop_cli.core.arrays import Array, namespace
@@ -21,7 +21,7 @@ def work_of(applied: Applied) -> Work:
     }
     inputs = {name: input_of(applied, each) for name, each in applied.inputs.items()}
     step = Pass(tuple(inputs), tuple(outputs), partial(_run, applied))
-    cut = cache(Cutter(applied).cut)
+    cut = Cutter(applied).cut
     return Work(applied.domain, (), inputs, outputs, step, cut=cut, code=_Code(applied))
 
 

@@ -134,6 +134,11 @@ def _conventions(t: Terms) -> Iterator[Convention]:
     if t.softcap and (t.causal or t.window or "mask" in t.shapes):
         fix = "apply the softcap first, and then the mask"
         yield misplaced("the softcap came after the mask", fix, {"hidden": -t.softcap})
+    if t.causal or t.window or "mask" in t.shapes:
+        evidence = "a finite number stood for -inf, so a query with no key took the mean of V"
+        yield misplaced(
+            evidence, "hide with -inf, and store zeros for such a row", {"hidden": -1e30}
+        )
     yield from common.softcap_conventions(t)
     if "sinks" in t.shapes:
         fix = "add exp(sink - maximum) to each row's sum, once"

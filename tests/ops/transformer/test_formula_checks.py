@@ -154,6 +154,15 @@ def test_verify_finds_a_fault_unaided_and_saves_it(cli, op, fault, cause):
     assert next(iter(repeated.record["check"].values()))["causes"][0]["id"] == cause
 
 
+def test_verify_takes_a_loss_in_the_dtype_of_the_logits():
+    def kernel(x, target):
+        return F.cross_entropy(x, target)
+
+    assert verify("cross-entropy", kernel, framework="torch", dtypes=["bf16"], isolate=False).match
+    x, target = Draw(BF16, 0)(24, 256), torch.arange(24)
+    assert not check("cross-entropy", x, target=target, got=kernel(x, target) * 23 / 24).match
+
+
 def test_verify_tries_only_the_stated_sizes():
     seen = set()
 

@@ -1,6 +1,7 @@
 """The formulas from the shell: layouts, bad input, chains, batches, budgets and other packages."""
 
 import os
+import pickle
 import re
 import shlex
 import subprocess
@@ -14,6 +15,9 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tensorop_cli as ops
+from tensorop_cli.engine.settings import Settings
+from tensorop_cli.jobs.inference import infer_in_memory
+from tensorop_cli.jobs.selftest import SAMPLE_CALLS
 
 RNG = np.random.default_rng(0)
 
@@ -93,7 +97,7 @@ def test_a_chain_is_its_steps_and_can_be_checked(cli, last):
     x, w = saved(x=(20, 300), w=(300, 40))
     np.save("t", np.arange(20))
     steps = ["rmsnorm --eps 1e-6", "matmul --weight w.npy", last]
-    assert cli("chain", "x.npy", *steps, "-o", "y.npy").code == 0
+    assert cli("chain", "x.npy", *steps, "-o", "y.npy", "--strict").code == 0
     np.save("step0", x)
     for number, step in enumerate(steps):
         name, *flags = step.split()
@@ -121,14 +125,20 @@ def test_a_batch_and_a_compressed_input(cli):
     assert np.array_equal(np.load("z.npy"), ops.gelu(np.load("y.npy")))
 
 
+def test_its_work_can_be_sent_to_a_cluster():
+    call = next(each for each in SAMPLE_CALLS if each.op.name == "rope")
+    job = call.job(Settings.read({}))
+    work = infer_in_memory(job.steps[0], {"x": job.x}).inference.work()
+    assert pickle.loads(pickle.dumps(work)).code.applied.formula is call.op.formula
+
+
 def test_the_bits_do_not_depend_on_the_threads_and_blas_gets_its_own_back():
     q, k, v, dy = RNG.normal(size=(4, 1, 2, 300, 32))
     flags = {"k": k[:, :1], "v": v[:, :1], "dy": dy, "causal": True, "memory": "4MiB"}
     with threadpool_limits(2, "blas"):
+        before = threadpool_info()
         found = [ops.attention_backward(q, **flags, threads=count) for count in (1, 3)]
-        assert {
-            each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"
-        } == {2}
+        assert threadpool_info() == before
     assert all(a.tobytes() == b.tobytes() for a, b in zip(*found, strict=True))
 
 

@@ -45,6 +45,9 @@ def causes_of(judge: Judge, name: str, wholes: Mapping[Storage, Layout]) -> list
     causes = diagnosed(check._replace(alternatives=alternatives), name, ruling.judgement)
     if causes[0].id == UNKNOWN:
         causes = _nearly(check, name, ruling.judgement.want, alternatives) or causes
+    if causes[0].id == UNKNOWN and check is worst.total:
+        evidence = "it is a sum of several pieces, so only the usual conventions were tried"
+        return [Cause(UNKNOWN, evidence, "check a smaller input, or give more --memory")]
     conventions = {_cause(each).evidence for _, each in others}
     return [
         each if each.evidence in conventions else _reworded(judge, name, box, each)

@@ -19,7 +19,7 @@ from tensorop_cli.engine.plan import tile_count
 from tensorop_cli.engine.run_work import Destination, in_shape, run_work
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.engine.work import Pass, Tile
-from tensorop_cli.ops.formulas.check.recording import RecordedFormula
+from tensorop_cli.ops.formulas.check.recording import SPREAD_OF_A_HALF_SUM, RecordedFormula
 from tensorop_cli.ops.formulas.check.shares import Share, shares_of, total_call
 from tensorop_cli.ops.formulas.pieces import operand_of
 from tensorop_cli.reference.figures import NO_CHANNELS
@@ -150,6 +150,9 @@ class Judge:
             self._totals[key] = count + 1, total
             return None
         terms = prod(self._operands[name].spans(self.recorded.applied.domain))
+        if half := self.recorded.summed_in.get(name):
+            spread = SPREAD_OF_A_HALF_SUM * half.bits.roundoff * total.value
+            total = total._replace(variance=total.variance + spread**2)
         call = total_call(name, total, terms, precision)
         got = self.got_in(name, box)
         # The total's own dtype must not make the arithmetic seem finer than the formula's.

@@ -25,7 +25,9 @@ Piece = dict[str, HostArray]
 _SLACK = "slack"
 _SPREADS_IN_SLACK = 4
 # Rounding a value to float32 leaves an error whose spread is about this share of it.
-_SPREAD_OF_A_CAST = 5e-8
+_SPREAD_OF_A_CAST, _SPREAD_IN_FLOAT16 = 5e-8, 2e-4
+SPREAD_OF_A_HALF_SUM = 0.7
+"""In roundings of the total, where the terms are added 16 at a time, as in PyTorch."""
 
 
 def for_noise(spread: HostArray) -> HostArray:
@@ -49,6 +51,8 @@ class RecordedFormula:
             applied, tensors = applied._replace(inputs=inputs), {**tensors, _SLACK: slack}
         self.applied, self.tensors = applied, tensors
         self.stated: DType | None = applied.terms.get("precision")
+        self.summed_in: dict[str, DType] = {}
+        """The outputs that a kernel may have added up in half precision."""
         self._rounded: list[str] = []
         self._programs: dict[tuple[Shape, ...], Program] = {}
         self._recording = threading.Lock()
@@ -64,7 +68,7 @@ class RecordedFormula:
         names = [n for n, each in inputs.items() if each.dtype == inputs["x"].dtype and n != _SLACK]
         narrower = {name: inputs[name]._replace(dtype=dtype) for name in names}
         other = RecordedFormula(self.applied._replace(inputs={**inputs, **narrower}), self.tensors)
-        other._rounded = names
+        other._rounded, other.summed_in = names, self.summed_in
         return other
 
     def call(self, piece: Piece, terms: Mapping[str, object] = {}) -> ReferenceCall:
@@ -72,7 +76,7 @@ class RecordedFormula:
         kept = {name: each for name, each in applied.inputs.items() if name not in terms}
         names = {"x": applied.main}
         return ReferenceCall(
-            partial(_reference, applied._replace(inputs=kept)),
+            partial(_reference, applied._replace(inputs=kept), self.summed_in),
             (),
             {names.get(n, n): each for n, each in self._as_given(piece).items() if n not in terms},
             "numpy",
@@ -154,10 +158,19 @@ class RecordedFormula:
         return piece | changed
 
 
-def _reference(applied: Applied, xp: Library | None = None, /, **arrays: Any) -> dict[str, Any]:
+def _reference(
+    applied: Applied, summed_in: Mapping[str, DType], xp: Library | None = None, /, **arrays: Any
+) -> dict[str, Any]:
     x = arrays.pop(applied.main)
     arrays["x"] = x + noise(arrays[_SLACK]) if _SLACK in arrays else x
-    return evaluate(applied, xp or Library(x.__array_namespace__(), True), arrays)
+    outputs = evaluate(applied, xp or Library(x.__array_namespace__(), True), arrays)
+    for name, dtype in () if xp else summed_in.items():
+        total, times = (
+            outputs[name],
+            SPREAD_OF_A_HALF_SUM * dtype.bits.roundoff / _SPREAD_IN_FLOAT16,
+        )
+        outputs[name] = total + times * (total.astype("float16") - total)
+    return outputs
 
 
 def _given(program: Program, arrays: Mapping[str, Any]) -> Program:

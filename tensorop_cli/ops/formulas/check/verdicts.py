@@ -37,6 +37,14 @@ def judge_formula(
         raise InputError("the input holds no values, so there is nothing to check")
     verdicts = {n: v for n, each in dumps.items() if (v := _unfit(each.layout, outputs[n]))}
     fit = {n: in_shape(t, outputs[n].shape, runtime) for n, t in dumps.items() if n not in verdicts}
+    # A loss that comes in half precision, though the op's is wider, was also summed in it.
+    recorded.summed_in = {
+        name: each.layout.dtype
+        for name, each in fit.items()
+        if each.layout.dtype in HALVES
+        and outputs[name].dtype not in HALVES
+        and not outputs[name].shape
+    }
     if fit:
         judge, rounded_to = _judged(recorded, fit, tolerance, runtime)
         wrong = [name for name, each in judge.found.items() if each.worst and explains]
