@@ -1,8 +1,10 @@
 """Tolerances that do not depend on the op. This imports no NumPy."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from tensorop_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from tensorop_cli.core.params import Param, non_negative_number
 
 # The rtol and atol of torch.testing.assert_close.
 _DEFAULTS = {
@@ -13,6 +15,11 @@ _DEFAULTS = {
 }
 # The default atol is at most this share of the largest right value, or the dtype's rtol if more.
 _SHARE_OF_LARGEST = 1e-4
+TOLERANCES = (
+    Param("rtol", non_negative_number, "NUMBER", "Allow this share of the wanted value."),
+    Param("atol", non_negative_number, "NUMBER", "Allow this much error, on top of --rtol."),
+    Param("ulps", non_negative_number, "NUMBER", "Allow this many steps of the coarser dtype."),
+)
 
 
 class Allowed(NamedTuple):
@@ -31,6 +38,10 @@ class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     ulps: float | None = None
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Tolerance":
+        return cls(*(param.value(given[param.name]) for param in TOLERANCES))
 
     @property
     def given(self) -> bool:

@@ -1,11 +1,11 @@
-"""What a user may say of a kernel's precision. This imports no NumPy."""
+"""What a user may say of a reference and a kernel. This imports no NumPy."""
 
 from typing import Any
 
 from tensorop_cli.core.dtypes import DType, find_dtype
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.floats import FloatFormat
-from tensorop_cli.core.params import Param
+from tensorop_cli.core.params import Param, choice
 
 TF32 = DType("tf32", "tf32", 4, "float", FloatFormat(8, 10, 127), in_numpy=False)
 
@@ -23,4 +23,9 @@ PRECISION = Param(
     _read_precision,
     "DTYPE",
     "What the kernel may round a product's operands to: tf32, f16, bf16 or a float8.",
+)
+
+
+LIBRARY = choice(
+    "library", ("numpy", "torch"), "Whose arrays the reference takes, if its code does not show it."
 )

@@ -6,7 +6,7 @@ from typing import Any
 from tensorop_cli.api.arrays import as_tensor, by_output, cloned, elements_of
 from tensorop_cli.api.keywords import errors_in_keywords, refuse_unknown
 from tensorop_cli.api.references import ReferenceVerdict, call_of, outputs_in
-from tensorop_cli.cli.commands.compare import tolerance_of
+from tensorop_cli.check.tolerance import Tolerance
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.engine.settings import Settings
 from tensorop_cli.jobs.checking import check_job
@@ -75,7 +75,7 @@ def compare(
 ) -> CheckReport:
     """Compares two arrays, by default as assert_close does, with less atol for small values."""
     with errors_in_keywords():
-        tolerance = tolerance_of({"rtol": rtol, "atol": atol, "ulps": ulps})
+        tolerance = Tolerance.read({"rtol": rtol, "atol": atol, "ulps": ulps})
         tensors = as_tensor("got", got), as_tensor("want", want)
         return CheckReport.of(run_compare(CompareJob(*tensors, Settings.read({}), tolerance)))
 
@@ -93,7 +93,7 @@ def _check(
             raise TypeError(f"{function}() of an op takes x, and the op's other inputs as keywords")
         return _check_op(function, op, given[0], got, limits, keywords)
     with errors_in_keywords():
-        precision, tolerance = PRECISION.value(limits["precision"]), tolerance_of(limits)
+        precision, tolerance = PRECISION.value(limits["precision"]), Tolerance.read(limits)
     call = call_of(op, inputs, keywords)
     program = call.record()
     found = ReferenceVerdict(call, program, outputs_in(got, program), precision, tolerance)
@@ -119,7 +119,7 @@ def _check_op(
             inputs, dumps = (
                 {key: cloned(t) for key, t in each.items()} for each in (inputs, dumps)
             )
-        job = check_job(step, inputs, dumps, settings, tolerance_of(limits))
+        job = check_job(step, inputs, dumps, settings, Tolerance.read(limits))
         if is_small and run_op(job._replace(explains=False)).status == "ok":
             return CheckReport(True, lambda: run_op(job))
         return CheckReport.of(run_op(job))

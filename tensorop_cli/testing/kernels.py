@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from tensorop_cli.api.keywords import errors_in_keywords, refuse_unknown
-from tensorop_cli.cli.commands.verify import run_verify
 from tensorop_cli.cli.terminal import progress_bar
 from tensorop_cli.ops import find_op
 from tensorop_cli.ops.step import LIKE, OUT_DTYPE
 from tensorop_cli.testing.report import CheckReport
+from tensorop_cli.verification.request import run_verify
 
 
 def verify(

@@ -3,7 +3,8 @@
 import ast
 from typing import Any
 
-from tensorop_cli.cli.commands.compare import tolerance_flags, tolerance_of
+from tensorop_cli.check.tolerance import Tolerance
+from tensorop_cli.cli.commands.compare import tolerance_flags
 from tensorop_cli.cli.parsing import (
     Command,
     Given,
@@ -16,15 +17,11 @@ from tensorop_cli.cli.parsing import (
     strict_switch,
 )
 from tensorop_cli.core.errors import InputError
-from tensorop_cli.core.params import choice
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.jobs.result import Result
 from tensorop_cli.ops import OPS
-from tensorop_cli.reference.params import PRECISION
+from tensorop_cli.reference.params import LIBRARY, PRECISION
 
-LIBRARY = choice(
-    "library", ("numpy", "torch"), "Whose arrays the reference takes, if its code does not show it."
-)
 PARAM = flag(
     "--param",
     "NAME=VALUE",
@@ -62,7 +59,7 @@ def _run(given: Given, progress: Progress | None) -> Result[Any]:
         given["got"],
         LIBRARY.value(given["library"]),
         PRECISION.value(given["precision"]),
-        tolerance_of(given),
+        Tolerance.read(given),
     )
 
 

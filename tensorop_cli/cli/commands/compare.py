@@ -5,7 +5,7 @@ from typing import Any
 
 from typer.core import TyperOption
 
-from tensorop_cli.check.tolerance import Tolerance
+from tensorop_cli.check.tolerance import TOLERANCES, Tolerance
 from tensorop_cli.cli.parsing import (
     Command,
     Given,
@@ -17,7 +17,6 @@ from tensorop_cli.cli.parsing import (
     strict_switch,
     switch,
 )
-from tensorop_cli.core.params import Param, non_negative_number
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.core.renames import RenameRule
 from tensorop_cli.engine.settings import MEMORY, THREADS, Settings
@@ -25,23 +24,14 @@ from tensorop_cli.jobs.job import CompareJob
 from tensorop_cli.jobs.result import Result
 
 _RENAME_HELP = "Pair GOT's key or group OLD with WANT's NEW; each * is carried over. Repeatable."
-_TOLERANCES = (
-    Param("rtol", non_negative_number, "NUMBER", "Allow this share of the wanted value."),
-    Param("atol", non_negative_number, "NUMBER", "Allow this much error, on top of --rtol."),
-    Param("ulps", non_negative_number, "NUMBER", "Allow this many steps of the coarser dtype."),
-)
 
 
 def tolerance_flags(panel: str) -> list[TyperOption]:
-    return [option(param, panel) for param in _TOLERANCES]
-
-
-def tolerance_of(given: Given) -> Tolerance:
-    return Tolerance(*(param.value(given[param.name]) for param in _TOLERANCES))
+    return [option(param, panel) for param in TOLERANCES]
 
 
 def compare_job(given: Given) -> CompareJob:
-    tolerance, picture = tolerance_of(given), given["plot"] and os.path.expanduser(given["plot"])
+    tolerance, picture = Tolerance.read(given), given["plot"] and os.path.expanduser(given["plot"])
     settings, renames = Settings.read(given), tuple(map(RenameRule.parse, given["rename"] or ()))
     return CompareJob(
         given["got"], given["want"], settings, tolerance, picture, bool(given["force"]), renames

@@ -5,7 +5,8 @@ from functools import cache, partial
 
 from typer.core import TyperCommand, TyperOption
 
-from tensorop_cli.cli.commands.compare import tolerance_flags, tolerance_of
+from tensorop_cli.check.tolerance import Tolerance
+from tensorop_cli.cli.commands.compare import tolerance_flags
 from tensorop_cli.cli.parsing import (
     Command,
     Given,
@@ -71,7 +72,7 @@ def op_job(command: str, given: Given) -> OpJob:
         dry_run=bool(given["dry_run"]),
         repeat=_REPEAT.value(given["repeat"]),
         checks=tuple(given["check"] or ()),
-        tolerance=tolerance_of(given),
+        tolerance=Tolerance.read(given),
     )
     if job.tolerance.given and not job.checks:
         raise InputError("a tolerance was given, and nothing to check", "Add --check FILE.")

@@ -19,11 +19,11 @@ from tensorop_cli.core.params import Param, float_dtype, integers
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.core.text import format_list, format_shape
 from tensorop_cli.engine.settings import MEMORY, Settings
+from tensorop_cli.jobs.op_params import OP_PARAMS, op_of
 from tensorop_cli.jobs.result import Result
-from tensorop_cli.ops import OPS, find_op
+from tensorop_cli.ops import OPS
 from tensorop_cli.ops.op import Op
 from tensorop_cli.ops.step import LIKE, Step
-from tensorop_cli.reference.params import PRECISION
 
 _SHAPE = Param("shape", integers, "SHAPE", "Of x. Default: one that suits the op.")
 _DTYPE = Param("dtype", float_dtype, "DTYPE", "That the kernel reads and writes.", FLOAT32)
@@ -31,7 +31,6 @@ _AFFINE = Param("affine", bool, "", "Write the op's optional inputs too. Default
 _WITH = Param("with", str, "INPUTS", "Further inputs to write, such as residual,dsum.", "")
 _OUTPUT = Param("output", str, "REF", "The container or group to write.", "probes.h5")
 _RESULTS = Param("results", str, "FILE", "Where the commands expect the results.", "results.h5")
-OP_PARAMS = {p.name: p for op in reversed(OPS.values()) for p in op.params if p is not PRECISION}
 
 
 def _run(given: Given, progress: Progress | None) -> Result[Any]:
@@ -51,15 +50,6 @@ def _run(given: Given, progress: Progress | None) -> Result[Any]:
     return run_probe(
         ProbeJob(step, typed, dtype, shape, sides, output, results, bool(given["force"]), settings)
     )
-
-
-def op_of(given: Given) -> Op:
-    op = find_op(given["op"])
-    own = {param.name for param in op.params}
-    for name, param in OP_PARAMS.items():
-        if given.get(name) is not None and name not in own:
-            raise InputError(f"{op.name} has no {param.flag}", f"See tensorop {op.name} --help.")
-    return op
 
 
 def _needed_sides(given: Given, op: Op) -> list[str]:
