@@ -130,7 +130,13 @@ def evident_causes(search: Search, part: Search) -> list[Cause]:
     """Those that show in the wrong values themselves: one value in a tail, or NaN."""
     got, bad = search.got.values, _marked(search)
     wrong = got[bad]
-    if wrong.size and (np.isnan(wrong).all() or (wrong == wrong[0]).all()):
+    # One wrong value is always the same as itself.
+    is_filled = (
+        (wrong.size > 1 or not wrong.any())
+        and np.isfinite(wrong[:1]).all()
+        and (wrong == wrong[:1]).all()
+    )
+    if wrong.size and (np.isnan(wrong).all() or is_filled):
         is_nan = bool(np.isnan(wrong[0]))
         # A NaN that arithmetic made may lie in a tail too.
         if not (is_nan and (found := _overflow(part))):

@@ -1,17 +1,19 @@
 """Whether a kernel's outputs lie within the noise of a program. See docs/references.md."""
 
+from collections import Counter
 from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorop_cli.core.dtypes import DType, coarser
+from tensorop_cli.core.dtypes import FLOAT32, FLOAT64, HALVES, DType, coarser
 from tensorop_cli.core.layout import Shape
+from tensorop_cli.reference.codes import CodeRuns
 from tensorop_cli.reference.narrowing import Narrowing
 from tensorop_cli.reference.noise import Noise
 from tensorop_cli.reference.program import Program
-from tensorop_cli.reference.rounding import in_parallel, parts
+from tensorop_cli.reference.rounding import are_whole, in_parallel, parts
 from tensorop_cli.tensors.tensor import HostArray
 
 _ENOUGH_RUNS, _MOST_RUNS = 16, 64
@@ -50,7 +52,7 @@ class Allowance(NamedTuple):
     def floor(self, want: HostArray) -> HostArray:
         """The spread that the last rounding, and the slack of the arithmetic, give at least."""
         if self.dtype is None:
-            return np.full(want.shape, 0.1)
+            return np.full(want.shape, 0.1 if are_whole(want) else 1e-3 * np.abs(want).mean())
         bits = self.dtype.bits
         return (
             np.abs(want) * (bits.roundoff / 2 + 4 * self.precision.roundoff)
@@ -90,22 +92,24 @@ class Judgement(NamedTuple):
 def judge(program: Program, gots: Mapping[str, Got], precision: Narrowing) -> dict[str, Judgement]:
     """It makes as few noisy runs as settle each output. `gots` have the outputs' shapes."""
     program = program._replace(outputs={name: program.outputs[name] for name in gots})
-    with Noise(program, precision) as noise:
+    with Noise(_unrounded(program, {n: got.dtype for n, got in gots.items()}), precision) as noise:
         return _settled(noise, program, gots, precision)
 
 
 def _settled(
     noise: Noise, program: Program, gots: Mapping[str, Got], precision: Narrowing
 ) -> dict[str, Judgement]:
-    found = {}
-    waiting = {
-        name: _Runs(noise.want[name], got, program.nodes[program.outputs[name]].dtype, precision)
+    found: dict[str, Judgement] = {}
+    waiting: dict[str, _Runs | _Codes] = {
+        name: _Codes(program, noise, name, got, precision)
+        if _is_discrete(program, name, got, noise)
+        else _Runs(noise.want[name], got, precision)
         for name, got in gots.items()
     }
     runs = 0
     while True:
         for name, each in list(waiting.items()):
-            if judgement := each.settled(runs, noise.has_order):
+            if judgement := each.settled(runs):
                 allowance = judgement.allowance._replace(has_jumps=noise.has_jumps)
                 found[name] = judgement._replace(allowance=allowance)
                 del waiting[name]
@@ -118,12 +122,39 @@ def _settled(
         runs = 2 * runs or 2
 
 
+def _unrounded(program: Program, dtypes: Mapping[str, DType]) -> Program:
+    """Without the rounding of each output to its dtype, which the bound allows for exactly."""
+    uses = Counter(
+        arg for i in program.ancestors(program.outputs.values()) for arg in program.nodes[i].args
+    )
+    wider = {}
+    for name, index in program.outputs.items():
+        last = program.origin(index)
+        while dtypes[name] in HALVES and uses[index] == (index != program.outputs[name]):
+            node = program.nodes[index]
+            if node.args and node.dtype in (dtypes[name], FLOAT32, FLOAT64):
+                wider[index] = node._replace(dtype=FLOAT32, is_last=True)
+            if index == last:
+                break
+            index = node.args[0]
+    return program.edited(wider)
+
+
+def _is_discrete(program: Program, name: str, got: Got, noise: Noise) -> bool:
+    """Values that only move must come out as they went in, if the kernel's dtype can hold them."""
+    nodes = [program.nodes[i] for i in program.ancestors([program.outputs[name]])]
+    if not nodes[-1].is_float or nodes[-1].dtype.itemsize == 1:
+        return True
+    is_moved = all(node.kind in ("input", "move") for node in nodes)
+    return is_moved and got.dtype == nodes[-1].dtype
+
+
 def simulated(program: Program, precision: Narrowing, like: Allowance) -> Allowance:
     """That of a program's one output of floats, under another precision."""
     assert like.dtype is not None
-    with Noise(program, precision) as noise:
+    with Noise(_unrounded(program, dict.fromkeys(program.outputs, like.dtype)), precision) as noise:
         ((name, want),) = noise.want.items()
-        runs = _Runs(want, Got(want, like.dtype), precision.working, precision)
+        runs = _Runs(want, Got(want, like.dtype), precision)
         for _ in range(_ENOUGH_RUNS):
             runs.add(noise.run()[name])
     return runs.allowance(_ENOUGH_RUNS)
@@ -171,27 +202,42 @@ def cap_of(strict: Judgement, half: DType) -> HostArray:
     """The strict spread, and one rounding of the values in the element's row."""
     rows = _rows(np.abs(np.nan_to_num(parts(strict.want), posinf=0, neginf=0)), strict.want.shape)
     usual = np.sqrt(np.mean(rows**2, 1, keepdims=True))
-    return strict.allowance.spread + half.bits.roundoff * (usual + 0.3 * rows).reshape(-1)
+    # Among a few values none lies far out.
+    share = min(1, np.log2(rows.size + 1) / 12)
+    return strict.allowance.spread + share * half.bits.roundoff * (usual + 0.3 * rows).reshape(-1)
+
+
+class _Codes(CodeRuns):
+    def __init__(
+        self, program: Program, noise: Noise, name: str, got: Got, precision: Narrowing
+    ) -> None:
+        super().__init__(program, noise, name, got.values)
+        self._whole, none = noise.want[name], np.zeros(0, int)
+        self._allowance = Allowance(
+            None, precision, 0, np.zeros(parts(self._whole).size), none, none
+        )
+
+    def settled(self, runs: int) -> Judgement | None:
+        """None if it takes more runs to say. Many near ties need enough to show a bias."""
+        found = Judgement(self._whole, self._allowance, self.wrong(), self.bias())
+        if found.match:
+            return found if runs >= 4 or self.differing.size < 8 else None
+        is_near = not found.bias and found.bad.size <= 16 + self._whole.size // 1000
+        return None if runs < (_MOST_RUNS if is_near else _ENOUGH_RUNS) else found
 
 
 class _Runs:
-    """What the noisy runs gave for one output."""
+    """What the noisy runs gave for one output of floats."""
 
-    def __init__(self, want: HostArray, got: Got, dtype: DType, precision: Narrowing) -> None:
+    def __init__(self, want: HostArray, got: Got, precision: Narrowing) -> None:
         self._whole, self._want, self._got = want, parts(want), parts(got.values)
-        self._precision = precision
-        is_discrete = dtype.float_format is None or dtype.itemsize == 1
-        self._dtype = None if is_discrete else _held_to(got.dtype, precision)
+        self._precision, self._dtype = precision, _held_to(got.dtype, precision)
         self._squares = np.zeros(self._want.size)
         self._sample = _sample(self._want)
         self._errors: list[HostArray] = []
-        self._low = self._high = self._want
 
     def add(self, output: HostArray) -> None:
         noisy = parts(output)
-        if self._dtype is None:
-            self._low, self._high = np.minimum(self._low, noisy), np.maximum(self._high, noisy)
-            return
 
         def of_part(part: slice) -> None:
             error = np.square(noisy[part] - self._want[part])
@@ -208,35 +254,15 @@ class _Runs:
         errors = np.array(self._errors).reshape(len(self._errors), self._sample.size)
         return Allowance(self._dtype, self._precision, runs, spread, self._sample, errors)
 
-    def settled(self, runs: int, has_order: bool) -> Judgement | None:
+    def settled(self, runs: int) -> Judgement | None:
         """None if it takes more runs to say."""
         allowance = self.allowance(runs)
-        if self._dtype is None:
-            found = Judgement(self._whole, allowance, self._outside_the_runs(has_order))
-            if found.match:
-                return found
-        elif runs < _ENOUGH_RUNS:
-            if self._is_clear(allowance):
-                return Judgement(self._whole, allowance, np.zeros(0, int))
-            return self._gross(allowance) if runs >= 4 and self._want.size >= _LARGE else None
-        else:
+        if runs >= _ENOUGH_RUNS:
             found = assess(self._got, self._whole, allowance)
-        return (
-            None if runs < _ENOUGH_RUNS or (runs < _MOST_RUNS and self._is_near(found)) else found
-        )
-
-    def _outside_the_runs(self, has_order: bool) -> HostArray:
-        """Where runs differ, a code between theirs is right. So is any index of a row's ties."""
-        arrays = self._low, self._high, self._got, self._want
-        low, high, got, want = (_rows(each, self._whole.shape) for each in arrays)
-        is_choice = (
-            has_order and self._whole.ndim > 1 and want.dtype != bool and not _repeats(want).any()
-        )
-        if is_choice and (tied := low < high).any():
-            low = np.where(tied, low.min(1, keepdims=True, where=tied, initial=high.max()), low)
-            high = np.where(tied, high.max(1, keepdims=True, where=tied, initial=low.min()), high)
-        inside = (low <= got) & (got <= high) & (~_repeats(got) if is_choice else True)
-        return np.flatnonzero(~(inside.reshape(-1) | _both_nan(self._got, self._want)))
+            return None if runs < _MOST_RUNS and self._is_near(found) else found
+        if self._is_clear(allowance):
+            return Judgement(self._whole, allowance, np.zeros(0, int))
+        return self._gross(allowance) if runs >= 4 and self._want.size >= _LARGE else None
 
     def _gross(self, allowance: Allowance) -> Judgement | None:
         """A failure of many elements, by so much that no further run could undo it."""
@@ -299,10 +325,6 @@ def _sample(want: HostArray) -> HostArray:
     values, first = np.unique(np.abs(want[at].astype(float)), return_index=True)
     sample: HostArray = at[first[np.isfinite(values) & (values > 0)]]
     return sample
-
-
-def _repeats(rows: HostArray) -> HostArray:
-    return (np.diff(np.sort(rows, 1), axis=1) == 0).any(1, keepdims=True)
 
 
 def _both_nan(got: HostArray, want: HostArray) -> HostArray:

@@ -11,7 +11,7 @@ class Narrowing(NamedTuple):
     working: DType
     """Of its arithmetic and its sums."""
     half: DType | None
-    """The narrowest 16-bit float among the inputs and outputs."""
+    """The narrowest 16-bit float among the inputs and the reference's outputs."""
     stated: DType | None
     """What the user lets it round a product's operands to."""
     eighth: DType | None
@@ -21,11 +21,21 @@ class Narrowing(NamedTuple):
 
     @classmethod
     def of(cls, program: Program, results: Iterable[DType], stated: DType | None) -> "Narrowing":
-        used = (program.nodes[i] for i in program.ancestors(program.outputs.values()))
+        used = [program.nodes[i] for i in program.ancestors(program.outputs.values())]
         inputs = [node for node in used if node.kind == "input" and node.is_float]
         given, floats = [node.dtype for node in inputs], [r for r in results if r.float_format]
         is_double = coarser(*(given or floats)) == FLOAT64 and coarser(*floats, FLOAT64) == FLOAT64
-        half = coarser(*(each for each in given + floats if each.itemsize == 2))
+        # Codes are turned into the kernel's dtype. Otherwise it does not set its own tolerance.
+        has_codes = any(
+            node.kind == "input" and node.dtype.itemsize == 1 and node.dtype.kind != "bool"
+            for node in used
+        )
+        results = (
+            floats if has_codes else [program.nodes[i].dtype for i in program.outputs.values()]
+        )
+        half = coarser(
+            *(each for each in (*given, *results) if each.is_float and each.itemsize == 2)
+        )
         wider = [node for node in inputs if node.dtype.itemsize == 2 and len(node.shape) > 1]
         eighth = None if wider else coarser(*(each for each in given if each.itemsize == 1))
         return cls(FLOAT64 if is_double else FLOAT32, half, stated, eighth)

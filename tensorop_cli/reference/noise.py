@@ -5,6 +5,7 @@ docs/references.md gives the reason for each rule.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any, Self
 
 import numpy as np
@@ -12,16 +13,23 @@ import numpy as np
 from tensorop_cli.core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, coarser
 from tensorop_cli.reference.narrowing import Narrowing, steps_in_half
 from tensorop_cli.reference.params import TF32
-from tensorop_cli.reference.program import Node, Program, Unfollowable, Values
+from tensorop_cli.reference.program import INDICES, Node, Program, Unfollowable, Values
 from tensorop_cli.reference.rounding import are_whole, holds, rounded_at_random, scattered
-from tensorop_cli.reference.sum_errors import MOST_TERMS, folded_spread, spread_of_sum, term_count
+from tensorop_cli.reference.sum_errors import (
+    MOST_TERMS,
+    folded_spread,
+    spread_of_sum,
+    term_count,
+    term_sizes,
+)
 from tensorop_cli.tensors.tensor import HostArray
 
 _ADDITIONS = {"add", "sub"}
 _EXACTLY_ROUNDED = {*_ADDITIONS, "mul", "div", "square", "arange", "outer", "cast"}
 _APPROXIMATED = {"tanh", "sigmoid", "erf", "sin", "cos"}
 """Their errors are absolute: libraries fit polynomials to them over a range."""
-_PUSH = 6.0
+_WITHOUT_TIES = {"nonzero", "count_nonzero", "any", "all", "bitcast", "stable sort"}
+PUSH = 6.0
 """A jump sees its operand's error this much larger, so that each near tie goes both ways."""
 
 _Change = Callable[[HostArray], HostArray]
@@ -44,14 +52,20 @@ class Noise:
         self._after_product: set[int] = set()
         self._maxima: Values = {}
         """The size of the maximum that each of these nodes has had subtracted."""
-        self._weighed_product: tuple[int, Any, Any] = (-1, None, None)
-        """The latest multiplication of a product's result: its node and its two operands."""
+        self._products: dict[int, list[HostArray]] = {}
+        """The operands of the last few products."""
+        self._weighed_product: tuple[int, int, Any] = (-1, -1, None)
+        """The latest multiplication of a product's result: its node, the product's, the factor."""
         self._in_half = steps_in_half(program) if precision.every_step else set()
         additions = (node for node in program.nodes if node.name in _ADDITIONS)
         self._added = {program.origin(arg) for node in additions for arg in node.args}
+        factors = (node.args for node in program.nodes if node.name == "mul")
+        self._multiplied = {program.origin(arg) for args in factors for arg in args}
         self._kept_bytes = self._largest_bytes = 0
-        self._push, self._runs = _PUSH, 0
-        self.has_jumps = self.has_order = False
+        self._push, self._runs = PUSH, 0
+        self.has_jumps = False
+        self.orders: dict[int, tuple[HostArray, HostArray]] = {}
+        """For each choice of indices: the values that it orders, and how far runs moved them."""
         self.want = program.run(watch=self._plan)
 
     def __enter__(self) -> Self:
@@ -91,8 +105,10 @@ class Noise:
         if not self._after_product.isdisjoint(node.args):
             self._after_product.add(index)
         for at, source in enumerate(sources if node.name == "mul" and sources[1:] else ()):
-            if self._program.nodes[source].kind == "product":
-                self._weighed_product = index, operands[at], operands[1 - at]
+            if source in self._products:
+                self._weighed_product = index, source, operands[1 - at]
+        if node.kind == "product" and index in self._multiplied:
+            self._products = dict(list(self._products.items())[-1:]) | {index: operands}
         if node.name == "sub" and operands[-1].size < operands[0].size:
             self._maxima[index] = np.nan_to_num(np.abs(operands[1]), posinf=0)
         if node.name in ("exp", "exp2") and sources[0] in self._maxima:
@@ -103,10 +119,10 @@ class Noise:
     ) -> _Run | None:
         """None for a step that adds no error."""
         self._digits[index] = held = max((self._digits.get(i, 0) for i in node.args), default=0)
-        if self._program.jumps(node):
+        if self._program.jumps(node) or node.name == INDICES:
             is_settled = node.name in ("cast", "bitcast") and node.args[0] in self._on_grid
             self._on_grid.add(index)
-            return None if is_settled else self._jump(node, operands)
+            return None if is_settled else self._jump(index, node, operands)
         if self._stays_on_grid(index, node, operands, value):
             self._on_grid.add(index)
             return None
@@ -143,7 +159,11 @@ class Noise:
 
     def _dtype_of(self, index: int, node: Node) -> DType:
         precision = self._precision
-        half = [precision.half] if precision.half and index in self._in_half else []
+        half = (
+            [precision.half]
+            if precision.half and index in self._in_half and not node.is_last
+            else []
+        )
         own = [] if node.kind == "input" and not half else [precision.working, *half]
         return coarser(node.dtype, *own) or precision.working
 
@@ -210,6 +230,16 @@ class Noise:
             for each in self._other_spreads(node, value, narrow)
         ]
         rounding = [self._rounding(dtype)] * (dtype != precision.working)
+        is_plain = precision.every_step and index in self._in_half
+        if (
+            narrow
+            and is_plain
+            and node.kind == "product"
+            and not self._varying.isdisjoint(node.args)
+        ):
+            # Rounded operands that are nearly equal err alike, but a partial total does not.
+            spread = term_sizes(node, operands) * 0.3 * narrow.bits.roundoff
+            after.append(partial(scattered, spread=spread, rng=self._rng))
         if before:  # Those errors dwarf the sum's own.
             return _around(
                 node.run, before, [lambda total: total * self._factor(shared), *after, *rounding]
@@ -217,8 +247,10 @@ class Noise:
         exact = value if self._varying.isdisjoint(node.args) and self._has_room(value) else None
         is_kept = self._has_room(value)
         # Plain code scatters terms straight into the result, so adds in the result's dtype.
-        is_scattered = precision.every_step and node.kind == "sum" and not node.axes
-        roundoff = dtype.bits.roundoff if is_scattered else precision.roundoff
+        is_scattered = is_plain and node.kind == "sum" and not node.axes
+        roundoff = (
+            precision.half.bits.roundoff if precision.half and is_scattered else precision.roundoff
+        )
         spreads: dict[tuple[int, ...], HostArray] = {}
 
         def run(*given: HostArray) -> HostArray:
@@ -238,9 +270,20 @@ class Noise:
             return []
         terms, roundoff = self._program.origin(node.args[0]), self._precision.roundoff
         index, product, weights = self._weighed_product
-        if terms == index and product.shape == self._program.nodes[node.args[0]].shape:
-            unit = narrow.bits.roundoff if narrow else 16 * roundoff
-            return [folded_spread(product, weights, node.axes).reshape(total.shape) * unit]
+        shape = self._program.nodes[node.args[0]].shape
+        if (
+            terms == index
+            and product in self._products
+            and weights.shape == shape
+            and weights.min() >= 0
+        ):
+            own = self._program.nodes[product]
+            if prod(own.shape) == prod(shape):
+                spread = folded_spread(own, self._products[product], weights, node.axes)
+                return [
+                    spread.reshape(total.shape)
+                    * (narrow.bits.roundoff if narrow else 16 * roundoff)
+                ]
         if (
             terms in self._maxima
             and self._program.nodes[terms].name != "sub"
@@ -265,19 +308,23 @@ class Noise:
         self._kept_bytes += value.nbytes
         return self._kept_bytes <= max(3 * self._largest_bytes, 64 << 20)
 
-    def _jump(self, node: Node, exact: list[HostArray]) -> _Run | None:
+    def _jump(self, index: int, node: Node, exact: list[HostArray]) -> _Run | None:
         """Ties between equal values are broken at random too, where it puts values in order."""
         orders = node.kind not in ("elementwise", "cast") and not node.is_float
-        orders &= node.name not in ("nonzero", "count_nonzero", "any", "all", "bitcast")
+        orders &= node.name not in _WITHOUT_TIES
         if not orders and self._varying.isdisjoint(node.args):
             return None
-        self.has_jumps, self.has_order = True, self.has_order or orders
+        self.has_jumps = True
+        if node.name == INDICES:
+            self.orders[index] = exact[0], np.zeros(exact[0].shape)
 
         def pushed(right: HostArray, noisy: HostArray) -> HostArray:
             if right.dtype.kind != "f" or right.shape != noisy.shape:
                 return noisy
-            values = right + self._push * np.nan_to_num(noisy - right, posinf=0, neginf=0)
-            return self._untied(values) if orders and self._push else values
+            push = self._push * np.nan_to_num(noisy - right, posinf=0, neginf=0)
+            if index in self.orders:
+                np.maximum(self.orders[index][1], np.abs(push), out=self.orders[index][1])
+            return self._untied(right + push) if orders and self._push else right + push
 
         return lambda *given: node.run(*map(np.asarray, map(pushed, exact, given)))
 

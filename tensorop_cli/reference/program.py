@@ -19,6 +19,8 @@ Values = dict[int, HostArray]
 
 COMPARISONS = {"lt", "le", "gt", "ge"}
 TO_INTEGERS = {"round", "floor", "ceil", "trunc"}
+INDICES = "choice of indices"
+"""The name of each step that puts values in order, and may take any of equal ones."""
 _ALSO_JUMPING = {"sign", "floor_divide", "remainder", "fmod", "bitcast"}
 # Both sides of an equality are often one value, which must stay equal to itself.
 _EXACT_TESTS = {"eq", "ne", "isnan", "isinf", "isfinite", "isneginf", "isposinf"}
@@ -48,6 +50,8 @@ class Node(NamedTuple):
     caller: CallSite
     axes: Shape = ()
     """Those that are reduced, if known. A product has one for each operand."""
+    is_last: bool = False
+    """It gives an output, whose rounding is not to be simulated."""
 
     @property
     def is_float(self) -> bool:

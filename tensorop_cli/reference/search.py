@@ -122,7 +122,7 @@ class Search:
             # Any wrong factor would go with a sum that stalls.
             a, b = (e - right * (e @ right) / (right @ right) for e in (own, imitated))
             shared = np.sign(a * b) * np.minimum(np.abs(a), np.abs(b))
-            likeness = float(shared.mean() / np.abs(a).mean())
+            likeness = min(shared[at].mean() / np.abs(a[at]).mean() for at in (..., self.wrong))
             if likeness > best and 0.4 < np.abs(a).mean() / np.abs(b).mean() < 2.5:
                 best, found = likeness * _TIE, [each]
         return found
@@ -140,9 +140,9 @@ class Search:
         return float(np.mean(np.log1p(np.minimum(self._errors(values), 1e9) ** 2)))
 
     def mends(self, values: HostArray) -> bool:
-        """A few elements must each shrink far, since one guess of many would halve them by luck."""
+        """A few errors must shrink far, since one guess of hundreds would halve them by luck."""
         shares = self._errors(values)[self.wrong] / self._before
-        return bool(shares.size and np.median(shares) < min(0.6, 0.03 ** (1 / shares.size)))
+        return bool(shares.size and np.median(shares) < min(0.6, 0.002 ** (1 / shares.size)))
 
     def _is_near(self, guess: Guess, best: Guess) -> bool:
         return (

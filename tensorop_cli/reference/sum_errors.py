@@ -63,11 +63,19 @@ def _squared(values: HostArray) -> HostArray:
     return np.asarray(values * (values.conj() if values.dtype.kind == "c" else values))
 
 
-def folded_spread(product: HostArray, weights: HostArray, axes: Shape) -> HostArray:
-    """Of sum(weights * product), in roundings, if the sum is taken before the product.
+def term_sizes(node: Node, operands: list[HostArray]) -> HostArray:
+    """The root of the sum of the squares of each element's terms."""
+    return np.nan_to_num(np.sqrt(np.abs(node.run(*map(_squared, operands)))), posinf=0)
+
+
+def folded_spread(
+    product: Node, operands: list[HostArray], weights: HostArray, axes: Shape
+) -> HostArray:
+    """Of sum(weights * product), in roundings, if the weights go into an operand first.
 
     Flash attention takes sum(p * (dy @ v.T)) as sum(dy * y), from a y that was rounded. So the
-    error goes with the product's usual size, and not with what each of its elements is.
+    error goes with the size of the product's terms, and not with what is left of them.
     """
-    squares = np.mean(product**2, axes) * np.sum(np.broadcast_to(weights**2, product.shape), axes)
-    return np.nan_to_num(np.sqrt(squares), posinf=0) / 2
+    squares = term_sizes(product, operands).reshape(weights.shape) ** 2
+    variance = np.sum(squares * weights, axes) * np.sum(weights, axes)
+    return np.nan_to_num(np.sqrt(variance), posinf=0) / 2

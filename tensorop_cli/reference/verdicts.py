@@ -10,7 +10,7 @@ from tensorop_cli.check import judging as elements
 from tensorop_cli.check.results import UNKNOWN, Cause, Verdict
 from tensorop_cli.check.rows import squeezed
 from tensorop_cli.check.tolerance import Tolerance
-from tensorop_cli.core.dtypes import HALVES, DType, coarser
+from tensorop_cli.core.dtypes import FLOAT32, HALVES, DType, coarser
 from tensorop_cli.core.text import format_shape
 from tensorop_cli.reference import causes
 from tensorop_cli.reference.calls import Part, ReferenceCall, narrowed, work_of
@@ -166,6 +166,14 @@ def _ruling(check: ReferenceCheck, name: str, strict: Judgement) -> Ruling:
     if not ruling.match and (plain := _as_plain_half(check, name, strict)):
         rounding = f"its errors are those of code that rounds each step to {check.precision.half}"
         ruling = Ruling(plain, rounding=rounding)
+    if strict.match and (closer := _fault_within_the_noise(check, name, strict)):
+        return Ruling(closer)
+    if (
+        strict.match
+        and strict.allowance.dtype is None
+        and not np.array_equal(got.values, strict.want, True)
+    ):
+        ruling = Ruling(strict, rounding="where it differs from the reference, that has a near tie")
     if ruling.judgement and ruling.match and is_lost_in_noise(got.values, ruling.judgement):
         evidence = "the reference's own roundings are as large as its result, so zeros would pass"
         fix = "let the reference compute in float32, or give inputs on which less cancels"
@@ -209,6 +217,29 @@ def _as_plain_half(check: ReferenceCheck, name: str, strict: Judgement) -> Judge
     search = _search_in_part(check, name, strict) or _search(check, name, strict)
     search.budget /= 5
     return None if causes.explained_causes(search, roundings=False) else found
+
+
+def _fault_within_the_noise(check: ReferenceCheck, name: str, loose: Judgement) -> Judgement | None:
+    """A reference in half precision may allow errors of several percent.
+
+    If the kernel has such errors, and a fault explains them far better, it has that fault.
+    """
+    got, program, at = check.gots[name], check.only(name), loose.allowance.sample
+    halves = {
+        i: node._replace(dtype=FLOAT32)
+        for i, node in enumerate(program.nodes)
+        if node.args and node.dtype in HALVES
+    }
+    if not halves or not at.size or not (half := check.precision.half):
+        return None
+    own, want = parts(got.values)[at], parts(loose.want)[at]
+    if not np.linalg.norm(own - want) > 3 * half.bits.roundoff * np.linalg.norm(want):
+        return None
+    wide = check._replace(program=program.edited(halves))
+    if (closer := judge(wide.program, {name: got}, check.precision)[name]).match:
+        return None
+    search = _search(wide, name, closer, _BUDGET / 5)
+    return closer if causes.explained_causes(search, roundings=False) else None
 
 
 def _lenient(search: Search) -> Search:
@@ -269,4 +300,4 @@ def _blind_spots(check: ReferenceCheck, found: Mapping[str, Ruling]) -> list[Cau
                 hidden[key] = cause
             else:
                 shown.add(key)
-    return [cause for key, cause in hidden.items() if key not in shown]
+    return list({(c.id, c.source): c for key, c in hidden.items() if key not in shown}.values())

@@ -48,8 +48,18 @@ class _OpSpecification:
         self._job, self._runtime, op = job, runtime, job.op
         sides, params = [each.name for each in op.inputs], [each.name for each in op.params]
         required = [each.name for each in op.inputs if each.required]
+        # Only a kernel that names it is given an input that makes the op another one.
+        rare = {each.name for each in op.inputs if each.on_request} | set(
+            op.forward.outputs if op.forward else ()
+        )
         self._binding = bind_by_name(
-            signature, op.name, "x", sides + params, required, list(job.fixed.values())
+            signature,
+            op.name,
+            "x",
+            sides + params,
+            required,
+            list(job.fixed.values()),
+            [name for name in sides if name not in rare],
         )
         named = set(self._binding.names.values())
         optional = {each.name for each in signature.parameters if each.default is None}

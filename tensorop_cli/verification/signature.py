@@ -73,14 +73,18 @@ def bind_by_name(
     others: Sequence[str],
     required: Collection[str],
     stated: Collection[object] = (),
+    usual: Collection[str] = (),
 ) -> Binding:
     """`main` goes to the parameter of that name, or else to the first that has none of `others`.
 
-    `stated` are values that the user says the kernel has built in.
+    `stated` are values that the user says the kernel has built in. The `usual` and the
+    `required` inputs also go to a kernel that takes any keyword.
     """
     own = {each.name: each for each in signature.parameters}
     unknown = [p for p in own.values() if p.name not in (main, *others) and not p.is_bound]
     names = {name: name for name in (main, *others) if name in own}
+    if signature.needs_names:
+        names |= {name: name for name in (*usual, *required) if name not in own}
     if main not in own and unknown:
         names[unknown.pop(0).name] = main
     hint = (
@@ -94,7 +98,7 @@ def bind_by_name(
         if is_any_left and _may_be_misnamed(each) and each.default not in stated:
             problem = f"{title} does not have, so it would only be tried as {each.default}"
             raise InputError(f"the kernel takes {each.name!r}, which {problem}", hint)
-    if missing := [name for name in required if name not in own]:
+    if missing := [name for name in required if name not in names]:
         raise InputError(f"the kernel does not take {missing[0]!r}", hint)
     if main in names.values():
         return Binding(names)

@@ -272,3 +272,58 @@ def test_float64_kernels_round_too_but_no_more_than_that():
     x = A.astype("f8") * np.pi
     assert check(share, x, got=1 / (1 + np.exp(-2 * x)))
     assert not check(share, x, got=share(x) * (1 + 1e-12))
+
+
+def test_an_index_between_two_tied_ones_is_wrong():
+    x = A.copy()
+    x[:, [3, 150]] = 9
+    assert check(np.argmax, x, axis=1, got=np.full(40, 150))
+    assert not check(np.argmax, x, axis=1, got=np.r_[np.full(39, 150), 70])
+    assert not check(np.argmax, x, got=np.int64(70))
+
+
+def test_only_a_stable_sort_fixes_the_order_of_equal_values():
+    experts = RNG.integers(4, size=(3, 50))
+    last_first = 49 - np.argsort(experts[:, ::-1], stable=True)
+    assert check(np.argsort, experts, got=last_first)
+    assert not check(np.argsort, experts, stable=True, got=last_first)
+    assert not check(np.argsort, experts.astype("f4"), kind="stable", got=last_first)
+
+
+def test_codes_may_not_share_a_factor_though_each_is_near_a_tie():
+    def codes(x, factor=1):
+        return np.round(x / np.abs(x).max(1, keepdims=True) * (120 * factor)).astype("i1")
+
+    x = A.astype(ml_dtypes.bfloat16)
+    assert "near tie" in str(check(codes, x, got=codes(x.astype("f4"))))
+    assert not check(codes, x, got=codes(x.astype("f4"), 1.01))
+
+
+def test_one_half_precision_value_is_held_to_its_own_rounding():
+    def total(x):
+        return np.abs(x.astype("f4")).mean().astype(x.dtype)
+
+    x = A.astype(ml_dtypes.bfloat16)
+    assert check(total, x, got=total(x))
+    assert not check(total, x, got=np.asarray(float(total(x)) * 1.02, x.dtype))
+
+
+def test_values_that_only_move_must_keep_every_bit():
+    assert check(np.transpose, A, got=A.T)
+    assert not check(np.transpose, A, got=np.nextafter(A.T, 9))
+
+
+def test_a_narrow_output_does_not_allow_narrow_operands():
+    assert not check(product, A, B, got=A.astype("f2") @ B.astype("f2"))
+
+
+def test_a_reference_in_half_precision_does_not_hide_a_fault_that_has_a_name():
+    def weights(s, scale=0.3):
+        powers = np.exp(s * scale - (s * scale).max(1, keepdims=True))
+        return powers / powers.sum(1, keepdims=True)
+
+    s = (A * 30 + 900).astype("f2")
+    assert check(weights, s, got=weights(s))
+    assert ids(check(weights, s, got=weights(s.astype("f4"), 0.31).astype("f2"))) == [
+        "wrong-constant"
+    ]

@@ -67,6 +67,9 @@ def image(x):
 
 
 IN_PYTORCH = {
+    "constants made in C++": lambda x, y: F.ctc_loss(
+        x.log_softmax(-1)[:, None], torch.tensor([[1, 2]]), [6], [2]
+    ),
     "compiled": torch.compile(lambda x, y: F.gelu(x) * y, backend="eager"),
     "transforms": torch.func.grad(lambda x, y: torch.vmap(torch.dot)(x.tanh(), y).square().sum()),
     "views": writes_through_views,

@@ -391,3 +391,10 @@ def test_strides_within_the_storage_are_preferred():
 def test_bad_usage_is_an_error(command, words, message):
     done = command(*words.split())
     assert done.code == 2 and message in done.stderr
+
+
+def test_a_kernel_that_takes_any_keyword_is_given_them():
+    def ignores_them(x, **keywords):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+    assert not verify("rmsnorm", ignores_them, dtypes=["f32"], widths=[8], isolate=False)

@@ -66,7 +66,7 @@ def _headline(verdict: Verdict) -> str:
     largest = found.max_abs and f"largest error {format_error(found.max_abs.error)}"
     if verdict.match:
         if not largest:
-            return "equal"
+            return "equal but for near ties" if "near tie" in (verdict.rounding or "") else "equal"
         allowed = "the bound" if found.tolerance.source == "derived" else "the tolerance"
         used = format_share(max(found.worst.error if found.worst else 0, 1e-2))
         return f"{largest}; at most {used} of {allowed} for {found.tolerance.dtype}"

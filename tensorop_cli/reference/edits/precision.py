@@ -40,7 +40,7 @@ def half_sums(graph: Graph) -> Iterator[Edit]:
     for index, node in graph.steps("sum", "product"):
         size = summed_axis(graph, node)[1]
         for dtype in graph.halves if node.axes and node.is_float else ():
-            for block in (*BLOCKS[:6], 1, 2, 4):
+            for block in (*BLOCKS, 1, 2):
                 count = size // block
                 if (
                     1 < count <= _MOST_ADDITIONS
@@ -222,7 +222,8 @@ def overflows(graph: Graph) -> Iterator[Edit]:
 
 
 def _spoilt_past(limit: float, sides: tuple[int, ...], values: HostArray) -> HostArray:
-    return np.where(np.any([side * values > limit for side in sides], axis=0), np.nan, values)
+    is_past = np.any([side * values > limit for side in sides], axis=0) & (values > MASKED)
+    return np.where(is_past, np.nan, values)
 
 
 def _spoilt_rows(graph: Graph, index: int, rows: HostArray) -> Nodes:

@@ -25,7 +25,7 @@ def summed_axis(graph: Graph, node: Node) -> tuple[int, int]:
 
 def partial_sums(graph: Graph) -> Iterator[Edit]:
     sums = [(i, *summed_axis(graph, node)) for i, node in graph.steps("sum", "product")]
-    sums = [each for each in sums if each[2] > 1]
+    sums = [each for each in sums if each[2] > 1 and not is_count(graph, each[0])]
     for rare in (False, True):
         for number, (index, _, size) in enumerate(sums):
             # A loop over keys feeds both the sum of the weights and the product with the values.
@@ -113,6 +113,9 @@ def wrong_counts(graph: Graph) -> Iterator[Edit]:
                     each,
                     {"count": count},
                 )
+            for more, word in ((1, "many"), (-1, "few")):
+                changed = graph.result(index, partial(np.add, more))
+                yield Edit("wrong-count", f"it counted one element too {word}", index, changed)
         elif node.is_float and count > 1:
             changed = graph.result(index, partial(np.multiply, 1 / count))
             yield Edit(

@@ -19,6 +19,7 @@ from tensorop_cli.reference.recording.numpy_steps import (
     kind_of,
     name_of,
     replay,
+    result_name,
     run_quickly,
 )
 from tensorop_cli.reference.recording.tape import (
@@ -250,7 +251,9 @@ class _Steps:
         for number, array in enumerate(parts):
             dtype = self._dtype(array)
             run = partial(replay, function, slots, number if is_several else None, dtype, kind)
-            node = self.tape.add(name_of(function), kind, run, operands, array.shape, dtype, axes)
+            node = self.tape.add(
+                result_name(function, keywords), kind, run, operands, array.shape, dtype, axes
+            )
             viewed = next((t for t in traced if np.may_share_memory(array, t.array)), None)
             if viewed is None:
                 results.append(self._created(array, node))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.layout import Shape
-from tensorop_cli.reference.program import Kind, converted
+from tensorop_cli.reference.program import INDICES, Kind, converted
 from tensorop_cli.reference.recording.tape import Slot, mapped, reduced_axes, words
 from tensorop_cli.tensors.tensor import HostArray
 
@@ -27,6 +27,14 @@ _MOVES = words(
     repeat tile flip roll pad copy array asarray where max min maximum minimum clamp abs neg
     sort partition real imag conjugate diagonal sliding_window_view atleast_1d atleast_2d"""
 )
+_ORDERS = {
+    "argmax": (1, None),
+    "argmin": (1, None),
+    "argsort": (1, -1),
+    "sort": (1, -1),
+    "argpartition": (2, -1),
+}
+"""The place of the axis among the arguments of each, and its default."""
 _SUMS = {"sum", "cumsum", "nansum", "trace", "add.reduceat"}
 _PRODUCTS = {"matmul", "dot", "vecdot", "einsum", "tensordot", "inner", "convolve", "correlate"}
 _ELEMENTWISE = {"arange", "round", "outer"}
@@ -53,11 +61,24 @@ def kind_of(function: Any, args: Any) -> Kind:
     )
 
 
+def result_name(function: Any, keywords: Any) -> str:
+    """The function's own name, unless it gives indices."""
+    if (name := name_of(function)) not in _ORDERS or name == "sort":
+        return name
+    is_stable = keywords.get("stable") or keywords.get("kind") in ("stable", "mergesort")
+    return "stable sort" if is_stable else INDICES
+
+
 def axes_of(function: Any, args: Any, keywords: Any) -> Shape:
     name = name_of(function)
     if name in ("sum", "max", "min"):
         usual = 0 if function.__name__ == "reduce" else None
         return reduced_axes(args[1] if args[1:] else keywords.get("axis", usual), np.ndim(args[0]))
+    if name in _ORDERS:
+        place, usual = _ORDERS[name]
+        return reduced_axes(
+            args[place] if args[place:] else keywords.get("axis", usual), np.ndim(args[0])
+        )
     if name in ("matmul", "dot") and np.ndim(args[0]) and np.ndim(args[1]):
         return np.ndim(args[0]) - 1, max(np.ndim(args[1]) - 2, 0)
     if name == "einsum" and len(args) == 3 and "->" in args[0]:

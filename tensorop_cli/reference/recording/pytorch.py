@@ -7,7 +7,7 @@ from functools import cache, partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from tensorop_cli.reference.recording.pytorch_steps import (
     kind_of,
     name_of,
     replay,
+    result_name,
     stays_whole,
 )
 from tensorop_cli.reference.recording.tape import Memory, Slot, Tape, call, mapped, named_parts
@@ -103,6 +104,7 @@ class _Steps(TorchDispatchMode):
         self.forward_callers: dict[int, CallSite] = {}
         """By the number that autograd gave the step."""
         self._memories: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
+        self._empty: WeakSet[Any] = WeakSet()
         self._set_aside: set[int] = set()
         self._opening: list[Any] = []
         self._in_gradient_of: int | None = None
@@ -124,6 +126,7 @@ class _Steps(TorchDispatchMode):
         return mapped(copy, given)
 
     def node_of(self, tensor: Any) -> int:
+        self._settle_empty(tensor)
         memory, place = self._locate(tensor)
         if not memory.writes and place not in memory.views:
             memory.views[place] = self._input(self.names.get(id(tensor), ""), tensor)
@@ -163,9 +166,11 @@ class _Steps(TorchDispatchMode):
             return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags and not _is_composite(func):
             return self._made(func, args, kwargs, lambda t: tape.random(t.shape, self._dtype(t)))
+        if _fills(func) and "empty" in name:
+            return self._left_empty(func(*args, **kwargs))
         if _fills(func):
-            value = partial(self._fill_value, func, args)
-            return self._made(func, args, kwargs, lambda t: tape.filled(value(t), *self._form(t)))
+            value = 0 if "zero" in name else 1 if "ones" in name else args[-1]
+            return self._made(func, args, kwargs, lambda t: tape.filled(value, *self._form(t)))
         if name == "copy_" and _is_tensor(args[1]):
             return self._assign(args[0], args[1])
         if name == "_conj":  # Its result has the storage and layout of its operand.
@@ -234,10 +239,10 @@ class _Steps(TorchDispatchMode):
 
     def _before_writing(self, target: Any) -> None:
         """Memory that the reference did not make is recorded whole, and later put back."""
-        memory, place = self._locate(target)
+        self._settle_empty(target)
+        memory, _ = self._locate(target)
         if not memory.writes:
-            count = target.untyped_storage().nbytes() // place.dtype.itemsize
-            whole = target.data.as_strided((count,), (1,), 0)
+            whole = _whole(target)
             self._undo.callback(whole.copy_, whole.clone())
             memory.writes.append((self._locate(whole)[1], self._input("", whole)))
 
@@ -259,6 +264,7 @@ class _Steps(TorchDispatchMode):
             return result
         parts: Any = [result] if _is_tensor(result) else result
         if func.is_view and _shares(parts and parts[0], tensors):
+            self._settle_empty(tensors[0])
             memory, place = self._locate(tensors[0])
             if name_of(func) == "as_strided":
                 self._before_writing(tensors[0])
@@ -289,7 +295,15 @@ class _Steps(TorchDispatchMode):
                 to_floats = dtype.is_float and (kind == "elementwise" or not tensors)
                 run = partial(replay, func, *slots, None if each is result else number, to_floats)
                 axes = axes_of(func, args, kwargs)
-                node = tape.add(name_of(func), kind, run, tuple(operands), shape, dtype, axes)
+                node = tape.add(
+                    result_name(func, kwargs, number),
+                    kind,
+                    run,
+                    tuple(operands),
+                    shape,
+                    dtype,
+                    axes,
+                )
             if _shares(each, tensors):
                 memory, place = self._locate(each)
                 memory.views.setdefault(place, node)
@@ -297,12 +311,23 @@ class _Steps(TorchDispatchMode):
                 self._created(each, node)
         return result
 
-    def _fill_value(self, func: Any, args: Any, result: Any) -> Any:
+    def _left_empty(self, tensor: Any) -> Any:
         """What no step writes is NaN, so that it cannot pass unseen."""
-        name = func.overloadpacket.__name__
-        if "empty" in name:
-            return np.nan if result.is_floating_point() else 0
-        return 0 if "zero" in name else 1 if "ones" in name else args[-1]
+        self._empty.add(tensor.untyped_storage())
+        return tensor.fill_(_blank(tensor))
+
+    def _settle_empty(self, tensor: Any) -> None:
+        """Before its first use. PyTorch makes some constants by writing straight into one."""
+        if tensor.untyped_storage() in self._empty:
+            self._empty.discard(tensor.untyped_storage())
+            whole = _whole(tensor)
+            is_blank = whole.float().isnan().all() if whole.is_floating_point() else not whole.any()
+            node = (
+                self.tape.filled(_blank(whole), *self._form(whole))
+                if is_blank
+                else self._input("", whole)
+            )
+            self._created(whole, node)
 
     def _created(self, tensor: Any, node: int) -> None:
         self.tape.write(*self._locate(tensor), node)
@@ -356,6 +381,15 @@ def _fills(func: Any) -> bool:
 def _is_composite(func: Any) -> bool:
     """Autograd opens these before the dispatcher sees them, unless it is off."""
     return bool(func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def _whole(tensor: Any) -> Any:
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.data.as_strided((count,), (1,), 0)
+
+
+def _blank(tensor: Any) -> float:
+    return np.nan if tensor.is_floating_point() else 0
 
 
 def _is_tensor(given: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensorop_cli.core.layout import Shape
-from tensorop_cli.reference.program import Kind
+from tensorop_cli.reference.program import INDICES, Kind
 from tensorop_cli.reference.recording.tape import Slot, mapped, reduced_axes, words
 from tensorop_cli.tensors.tensor import HostArray
 
@@ -26,6 +26,7 @@ _SUMS = words(
     """sum cumsum index_add scatter_add scatter index_put _unsafe_index_put avg_pool2d avg_pool3d
     embedding_dense_backward"""
 )
+_ORDERS = {"argmax", "argmin", "sort", "topk", "kthvalue", "median", "max", "min"}
 _CONTRACTED = {"mm": (1, 0), "bmm": (2, 1), "mv": (1, 0), "dot": (0, 0), "_int_mm": (1, 0)}
 _PRODUCTS = {*_CONTRACTED, "convolution", "convolution_backward"}
 _UNFUSED = words(
@@ -66,10 +67,23 @@ def stays_whole(func: Any, kwargs: Any) -> bool:
     return bool(func.is_view or name in _MOVES or name in _SUMS or name in _PRODUCTS)
 
 
+def result_name(func: Any, kwargs: Any, part: int) -> str:
+    """The step's own name, unless this result of it is indices."""
+    name = name_of(func)
+    if name not in _ORDERS or not (part or name.startswith("arg")):
+        return name
+    return "stable sort" if kwargs.get("stable") else INDICES
+
+
 def axes_of(func: Any, args: Any, kwargs: Any) -> Shape:
     name = name_of(func)
     if name in ("sum", "max", "min") and func._overloadname != "other":
         return reduced_axes(args[1] if args[1:] else kwargs.get("dim"), args[0].ndim)
+    if name in _ORDERS and func._overloadname != "other":
+        declared = func._schema.arguments
+        given = {each.name: each.default_value for each in declared}
+        given |= dict(zip(given, args, strict=False)) | kwargs
+        return reduced_axes(given.get("dim"), args[0].ndim)
     return _CONTRACTED.get(name, ())
 
 
