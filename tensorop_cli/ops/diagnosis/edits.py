@@ -11,7 +11,7 @@ import numpy as np
 from tensorop_cli.check.diagnosis.half_sums import HALF_ACCUMULATION, half_sum, lane_counts
 from tensorop_cli.core.dtypes import FLOAT16
 from tensorop_cli.core.text import plural
-from tensorop_cli.ops.diagnosis.formula import NamedGraph
+from tensorop_cli.ops.diagnosis.graph import NamedGraph
 from tensorop_cli.reference.edits import precision
 from tensorop_cli.reference.edits.graph import Edit, Nodes
 from tensorop_cli.tensors.tensor import HostArray

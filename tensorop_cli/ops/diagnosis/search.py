@@ -6,14 +6,15 @@ from itertools import chain
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.faults import TIE, Fit, OpCheck
+from tensorop_cli.check.diagnosis.faults import TIE, Fit
 from tensorop_cli.check.diagnosis.half_sums import HALF_ACCUMULATION, halves_of
 from tensorop_cli.check.model import Expected
 from tensorop_cli.check.results import Cause, Freedom
 from tensorop_cli.check.sample import FIT, Sample, misfit_of
 from tensorop_cli.core.dtypes import FLOAT64
 from tensorop_cli.ops.diagnosis import edits
-from tensorop_cli.ops.diagnosis.formula import NamedFormula, NamedGraph
+from tensorop_cli.ops.diagnosis.formula import NamedFormula
+from tensorop_cli.ops.diagnosis.graph import NamedGraph
 from tensorop_cli.reference.causes import named_cause
 from tensorop_cli.reference.edits import arithmetic, online, precision, sums, wiring
 from tensorop_cli.reference.edits.graph import Edit
@@ -35,53 +36,49 @@ _OF_ARITHMETIC: tuple[_Family, ...] = (
 """Where two give the same values, the earlier one names the cause."""
 _OF_RANGE: tuple[_Family, ...] = (precision.early_roundings, edits.overflows)
 _ON_ONE_STEP = ("step-skipped", "wrong-function", "operands-swapped", "steps-reordered")
+_SUMS = ("centre", "variance", "divisor", "powers")
+_FIXES = dict.fromkeys((*_ON_ONE_STEP[1:], "gradient-term"), "compute it as that line does")
+_FIXES["rounded-early"] = "keep that value in float32"
+"""The others are those of a check against a reference."""
 _MAY_BE_SMALL = ("gradient-term", "stale-maximum", HALF_ACCUMULATION)
 _MOST_CONFIRMED = 6
 # Among hundreds of edits, one would give this few bits of the dump by chance.
 _LEAST_BITS = 22
 
 
-class FormulaCheck(OpCheck):
-    """Of an op that has a formula."""
+def within_rows(
+    sample: Sample, formulas: Iterable[NamedFormula], other_blocks: Callable[[], Iterable[int]]
+) -> Iterator[Fit]:
+    def stale_maxima(graph: NamedGraph) -> Iterator[Edit]:
+        yield from online.stale_maxima(graph, _usual_blocks(sample.x.shape[1]))
 
-    def formulas(self, sample: Sample) -> Iterator[NamedFormula]:
-        """On the sample's rows. The first is the usual form."""
-        raise NotImplementedError
+    def in_other_blocks(graph: NamedGraph) -> Iterator[Edit]:
+        yield from online.stale_maxima(graph, blocks())
 
-    def other_blocks(self, sample: Sample) -> Iterator[int]:
-        """Unusual sizes of block that the dump suggests."""
-        yield from ()
-
-    def edits_within_rows(self, sample: Sample) -> Iterator[Fit]:
-        def stale_maxima(graph: NamedGraph) -> Iterator[Edit]:
-            yield from online.stale_maxima(graph, _usual_blocks(sample.x.shape[1]))
-
-        def in_other_blocks(graph: NamedGraph) -> Iterator[Edit]:
-            yield from online.stale_maxima(graph, blocks())
-
-        blocks = cache(lambda: list(self.other_blocks(sample)))
-        families = [*_OF_ARITHMETIC, stale_maxima, in_other_blocks] * _tells_edits_apart(sample)
-        for formula in self.formulas(sample):
-            if sample.model.reach == "channel":
-                formula = formula.with_arrays(sample.by_channel)
-            if not formula.is_other_form and (
-                fit := _first_fit(sample, formula, [*families, *_OF_RANGE], _few_rows(sample))
-            ):
-                yield fit
-                return
-
-    def edits_across_rows(self, window: Sample) -> Iterator[Fit]:
-        (count, width), rows = window.got.shape, window.subject.rows
-        if window.model.reach != "element" or not window.has_whole_rows:
+    blocks = cache(lambda: list(other_blocks()))
+    families = [*_OF_ARITHMETIC, stale_maxima, in_other_blocks] * _tells_edits_apart(sample)
+    for formula in formulas:
+        if sample.model.reach == "channel":
+            formula = formula.with_arrays(sample.by_channel)
+        if not formula.is_other_form and (
+            fit := _first_fit(sample, formula, [*families, *_OF_RANGE], _few_rows(sample))
+        ):
+            yield fit
             return
-        spreads = 1 < width <= count and not window.row_numbers[0] % width
-        is_matrix = (rows.domain, rows.reduced) == ((count, width), (1,))
-        families: list[_Family] = [edits.spread_along_columns] * spreads
-        families += [sums.wrong_axes] * (is_matrix and count > 1)
-        for formula in self.formulas(window) if families and _tells_edits_apart(window) else ():
-            if fit := _first_fit(window, formula, families):
-                yield fit
-                return
+
+
+def across_rows(window: Sample, formulas: Iterable[NamedFormula]) -> Iterator[Fit]:
+    (count, width), rows = window.got.shape, window.subject.rows
+    if window.model.reach != "element" or not window.has_whole_rows:
+        return
+    spreads = 1 < width <= count and not window.row_numbers[0] % width
+    is_matrix = (rows.domain, rows.reduced) == ((count, width), (1,))
+    families: list[_Family] = [edits.spread_along_columns] * spreads
+    families += [sums.wrong_axes] * (is_matrix and count > 1)
+    for formula in formulas if families and _tells_edits_apart(window) else ():
+        if fit := _first_fit(window, formula, families):
+            yield fit
+            return
 
 
 def _first_fit(
@@ -160,24 +157,21 @@ def _expected(
 
 
 def _cause(graph: NamedGraph, edit: Edit) -> Cause:
-    """Under the id that the same fault has in the op's other causes."""
+    """With the id and the fields that the same fault has among the op's other causes."""
     (name, expression), stage = graph.line(edit.at), graph.stage(edit.at)
     id, figures = edit.id, dict(edit.figures)
-    if id == "rounded-early" and name in ("centre", "variance", "divisor", "powers"):
+    if id == "rounded-early" and name in _SUMS:
         id = HALF_ACCUMULATION
-    if stage == "gradient" and id in (*_ON_ONE_STEP, "gradient-term"):
+    elif id == "wrong-count":
+        figures.setdefault("count", 1)
+    elif stage == "gradient" and id in _ON_ONE_STEP:
         id, figures = "gradient-term", {"term": expression} | figures
-    fix = f"compute {name} as that line does" if id == "gradient-term" else named_cause(id, "").fix
-    if id in ("rounded-early", "wrong-function", "steps-reordered", "operands-swapped"):
-        fix = "keep that value in float32" if id == "rounded-early" else "follow that line"
+    place = f" in `{name} = {expression}`" * (id != "stale-maximum")
     is_round = int(figures.get("block", 1)).bit_count() == 1
     freedom = Freedom.ROUND_NUMBER if is_round else Freedom.ONE_NUMBER
-    evidence = f"as if {edit.evidence} in `{name} = {expression}`"
-    if id == "stale-maximum":
-        evidence = f"as if {edit.evidence}"
-    return Cause(
-        id, evidence, fix, Freedom.RANGE_OF_OVERFLOW if edit.rounds else freedom, figures, stage
-    )
+    freedom = Freedom.RANGE_OF_OVERFLOW if edit.rounds else freedom
+    fix = _FIXES.get(id) or named_cause(id, "").fix
+    return Cause(id, f"as if {edit.evidence}{place}", fix, freedom, figures, stage)
 
 
 def _tells_edits_apart(sample: Sample) -> bool:

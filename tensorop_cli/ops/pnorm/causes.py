@@ -32,8 +32,8 @@ from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import DType
+from tensorop_cli.ops.diagnosis.check import FormulaCheck
 from tensorop_cli.ops.diagnosis.formula import NamedFormula
-from tensorop_cli.ops.diagnosis.search import FormulaCheck
 from tensorop_cli.ops.pnorm import formulas
 from tensorop_cli.ops.pnorm.model import NormModel
 from tensorop_cli.ops.pnorm.passes import PNorm

@@ -26,8 +26,8 @@ from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import HALVES, DType, result_float
 from tensorop_cli.core.layout import Shape
+from tensorop_cli.ops.diagnosis.check import FormulaCheck
 from tensorop_cli.ops.diagnosis.formula import NamedFormula
-from tensorop_cli.ops.diagnosis.search import FormulaCheck
 from tensorop_cli.ops.normalise.check import (
     eps,
     gradients,

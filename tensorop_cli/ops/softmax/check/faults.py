@@ -19,8 +19,8 @@ from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic
 from tensorop_cli.core.dtypes import FLOAT16, FLOAT64, HALVES, DType
 from tensorop_cli.core.layout import Shape
+from tensorop_cli.ops.diagnosis.check import FormulaCheck
 from tensorop_cli.ops.diagnosis.formula import NamedFormula
-from tensorop_cli.ops.diagnosis.search import FormulaCheck
 from tensorop_cli.ops.softmax.check import formulas, maximum, temperature, totals
 from tensorop_cli.ops.softmax.check.model import SoftmaxGradientModel, SoftmaxModel
 from tensorop_cli.ops.softmax.kernels.interface import Form
