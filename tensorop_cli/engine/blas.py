@@ -1,35 +1,25 @@
 """The engine owns the threads. BLAS's own would crowd them, and would change a product's bits."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
-_lock = threading.Lock()
-_limit = ExitStack()
-_users = 0
+from tensorop_cli.engine.work import Work
 
 
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so the last thread to leave lifts it."""
-    global _users
-    with _lock:
-        if not _users:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _limit.close()
+def one_blas_thread(work: Work) -> AbstractContextManager[Any]:
+    """Some libraries have a limit for each thread, and others one that only the first may change.
+
+    So the thread that starts the workers takes it, and then each worker does.
+    """
+    limit: AbstractContextManager[Any] = (
+        _libraries().limit(limits=1) if work.code else nullcontext()
+    )
+    return limit
 
 
 @cache
-def _controller() -> Any:
+def _libraries() -> Any:
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")

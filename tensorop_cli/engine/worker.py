@@ -1,7 +1,6 @@
 """One pass over one tile: read, compute, write. This is all that a worker ever runs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -91,7 +90,7 @@ class Worker:
 
         known = _moved(task.known, space.from_host)
         take_overflow()
-        with space.computing(), one_blas_thread() if work.code else nullcontext():
+        with space.computing(), one_blas_thread(work):
             partial = step.run(Tile(task.box, arrays, known, kernel))
         signalled = take_overflow()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from tensorop_cli.engine.backends.interface import Backend
+from tensorop_cli.engine.blas import one_blas_thread
 from tensorop_cli.engine.work import Work
 from tensorop_cli.engine.worker import BoundPass, TileResult, TileTask, Worker
 
@@ -35,7 +36,8 @@ class ThreadExecutor:
             for task in tasks:
                 consume(self._workers[0].run(bound, task))
         else:
-            _TaskQueue(bound, tasks, consume).run(self._workers)
+            with one_blas_thread(bound.work):
+                _TaskQueue(bound, tasks, consume).run(self._workers)
 
 
 class _TaskQueue:

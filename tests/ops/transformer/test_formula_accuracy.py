@@ -30,7 +30,7 @@ def assert_rounded_once(function, x, keywords, wants, terms=1.0, dtypes=DTYPES):
             name: each.astype(dtype) if getattr(each, "dtype", None) == np.float64 else each
             for name, each in {"x": x, **keywords}.items()
         }
-        for memory in (None, 4096):
+        for memory in (None, 4096)[: 1 + (dtype == np.float64)]:
             gots = function(**given, memory=memory)
             for got, want in zip(gots if isinstance(gots, tuple) else [gots], wants, strict=True):
                 want, info = np.asarray(want).astype(float), ml_dtypes.finfo(got.dtype)

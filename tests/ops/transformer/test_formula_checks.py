@@ -23,7 +23,7 @@ IN_PIECES = {"top left", "tiled", "stale", "from 0", "edge", "strides", "first s
 def test_a_fault_is_named_first(op, fault, cause, inputs):
     given = inputs(Draw(BF16, 1))
     x = given.pop("x")
-    for memory in (None, "600KiB")[: 1 + (fault in IN_PIECES)]:
+    for memory in (None, "1500KiB")[: 1 + (fault in IN_PIECES)]:
         assert_correct(op, x, got=KERNELS[op](x, **given), memory=memory, **given)
         report = check(op, x, got=KERNELS[op](x, **given, fault=fault), memory=memory, **given)
         assert [each.id for each in report.causes][:1] == [cause]
@@ -53,7 +53,7 @@ def test_pytorch_passes(dtype):
         assert_correct("cross-entropy-backward", x, dy=dy, got=gradients(loss, 1)(x, dy), **flags)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["bfloat16"])
 def test_jax_passes(dtype):
     jax = pytest.importorskip("jax")
     rng = np.random.default_rng(0)

@@ -18,6 +18,7 @@ import tensorop_cli as ops
 from tensorop_cli.engine.settings import Settings
 from tensorop_cli.jobs.inference import infer_in_memory
 from tensorop_cli.jobs.selftest import SAMPLE_CALLS
+from tensorop_cli.ops.formulas import pieces
 
 RNG = np.random.default_rng(0)
 
@@ -130,6 +131,21 @@ def test_its_work_can_be_sent_to_a_cluster():
     job = call.job(Settings.read({}))
     work = infer_in_memory(job.steps[0], {"x": job.x}).inference.work()
     assert pickle.loads(pickle.dumps(work)).code.applied.formula is call.op.formula
+
+
+def test_blas_has_one_thread_on_every_worker(monkeypatch):
+    seen, evaluate = set(), pieces.evaluate
+
+    def watched(*given):
+        seen.update(
+            each["num_threads"] for each in threadpool_info() if "numpy" in each["filepath"]
+        )
+        return evaluate(*given)
+
+    monkeypatch.setattr(pieces, "evaluate", watched)
+    with threadpool_limits(2, "blas"):
+        ops.matmul(np.ones((200, 50)), weight=np.ones((50, 200)), threads=3, memory="1MiB")
+    assert seen == {1} or (not seen and sys.platform == "darwin")  # Accelerate has no such limit.
 
 
 def test_the_bits_do_not_depend_on_the_threads_and_blas_gets_its_own_back():

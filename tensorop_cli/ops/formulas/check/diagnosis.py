@@ -9,7 +9,7 @@ from tensorop_cli.check.results import UNKNOWN, Cause
 from tensorop_cli.core.layout import Box, Layout, Shape, dense_strides, whole_box
 from tensorop_cli.core.text import format_shape
 from tensorop_cli.engine.plan import BUDGET_SHARES, boxes
-from tensorop_cli.ops.formulas.check.judging import Judge, PieceFinding
+from tensorop_cli.ops.formulas.check.judging import FormulaJudge, PieceFinding
 from tensorop_cli.ops.formulas.check.recording import RecordedFormula
 from tensorop_cli.ops.formulas.declaration import Convention
 from tensorop_cli.ops.formulas.pieces import operand_of
@@ -25,7 +25,7 @@ _LEFT_UNEXPLAINED = 0.02
 _PLAIN = Convention("", "", "")
 
 
-def causes_of(judge: Judge, name: str, wholes: Mapping[Storage, Layout]) -> list[Cause]:
+def causes_of(judge: FormulaJudge, name: str, wholes: Mapping[Storage, Layout]) -> list[Cause]:
     """`wholes` has all that some storages hold."""
     recorded, worst = judge.recorded, judge.found[name].worst
     assert worst is not None
@@ -55,7 +55,7 @@ def causes_of(judge: Judge, name: str, wholes: Mapping[Storage, Layout]) -> list
     ]
 
 
-def not_shown(judge: Judge) -> list[str]:
+def not_shown(judge: FormulaJudge) -> list[str]:
     """The conventions that would pass too. It is only known of an input that is one piece."""
     recorded, box = judge.recorded, whole_box(judge.recorded.applied.domain)
     if judge.tile != recorded.applied.domain or judge.tolerance.given:
@@ -91,7 +91,7 @@ def _nearly(
     return found
 
 
-def _check_of(judge: Judge, name: str, box: Box) -> ReferenceCheck:
+def _check_of(judge: FormulaJudge, name: str, box: Box) -> ReferenceCheck:
     recorded = judge.recorded
     call, gots = _call(recorded, box, _PLAIN), {name: judge.got_in(name, box)}
     return ReferenceCheck(call, recorded.program(call), gots, recorded.stated, judge.tolerance)
@@ -101,7 +101,7 @@ def _call(recorded: RecordedFormula, box: Box, convention: Convention) -> Refere
     return recorded.call(recorded.load(box, convention), convention.terms)
 
 
-def _around(judge: Judge, name: str, worst: PieceFinding) -> Box:
+def _around(judge: FormulaJudge, name: str, worst: PieceFinding) -> Box:
     """A small piece that holds the worst element, and all that adds to it."""
     applied, largest = judge.recorded.applied, worst.tally.largest.get("worst")
     cutter = judge.recorded.cutter(name)._replace(best_bytes=_BYTES_SEARCHED)
@@ -117,7 +117,7 @@ def _around(judge: Judge, name: str, worst: PieceFinding) -> Box:
 
 
 def _total_under(
-    judge: Judge, name: str, box: Box, recorded: RecordedFormula, convention: Convention
+    judge: FormulaJudge, name: str, box: Box, recorded: RecordedFormula, convention: Convention
 ) -> ReferenceCall:
     """The sum of all the pieces that add to the same values as this one."""
     applied = recorded.applied
@@ -168,7 +168,7 @@ def _cause(convention: Convention) -> Cause:
     return cause._replace(fix=convention.fix, figures=convention.figures)
 
 
-def _reworded(judge: Judge, name: str, box: Box, cause: Cause) -> Cause:
+def _reworded(judge: FormulaJudge, name: str, box: Box, cause: Cause) -> Cause:
     """The search speaks of a reference's lines, and of places within the piece."""
     applied, tally = judge.recorded.applied, judge.found[name].tally
     cause = cause._replace(source=None, fix=applied.formula.fixes.get(cause.id, cause.fix))

@@ -51,7 +51,7 @@ class PieceFinding(NamedTuple):
         return worst.error if (worst := self.tally.largest.get("worst")) else 0.0
 
 
-class Findings:
+class OutputFindings:
     """On all of one output."""
 
     def __init__(self, subject: Subject) -> None:
@@ -77,7 +77,7 @@ class Findings:
         self.tally.merge(found.tally)
 
 
-class Judge:
+class FormulaJudge:
     """`dumps` have the shapes of the outputs."""
 
     def __init__(
@@ -95,13 +95,13 @@ class Judge:
         for name in dumps:
             shape = applied.outputs[name].shape
             subject = Subject(Rows.lines(shape), {}, Unchanged(), shape, self.dtypes[name])
-            self.found[name] = Findings(subject)
+            self.found[name] = OutputFindings(subject)
             self._operands[name] = operand_of(applied, applied.outputs[name])
             self._pieces[name] = tile_count(self._operands[name].spans(applied.domain), self.tile)
         self._summed = [name for name, count in self._pieces.items() if count > 1]
         self._totals: dict[tuple[str, Box], tuple[int, Share]] = {}
 
-    def run(self, runtime: Runtime) -> dict[str, Findings]:
+    def run(self, runtime: Runtime) -> dict[str, OutputFindings]:
         whole = [name for name in self.dumps if name not in self._summed]
         operands = {f"got {name}": self._operands[name] for name in whole}
         step = Pass((), (), self._examine, collect=self._collect)

@@ -13,7 +13,7 @@ from tensorop_cli.core.text import format_shape, plural
 from tensorop_cli.engine.run_work import in_shape
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.ops.formulas.check.diagnosis import causes_of, not_shown
-from tensorop_cli.ops.formulas.check.judging import Judge
+from tensorop_cli.ops.formulas.check.judging import FormulaJudge
 from tensorop_cli.ops.formulas.check.recording import RecordedFormula
 from tensorop_cli.ops.formulas.declaration import Placed
 from tensorop_cli.tensors.tensor import Storage, Tensor
@@ -59,11 +59,11 @@ def judge_formula(
 
 def _judged(
     recorded: RecordedFormula, dumps: Mapping[str, Tensor], tolerance: Tolerance, runtime: Runtime
-) -> tuple[Judge, DType | None]:
+) -> tuple[FormulaJudge, DType | None]:
     """A kernel whose result is narrower than the stored inputs may have been given them rounded."""
 
-    def judged(own: RecordedFormula) -> tuple[Judge, int]:
-        judge = Judge(own, dumps, tolerance, runtime.settings.memory)
+    def judged(own: RecordedFormula) -> tuple[FormulaJudge, int]:
+        judge = FormulaJudge(own, dumps, tolerance, runtime.settings.memory)
         found = judge.run(runtime).values()
         return judge, sum(each.tally.mismatches + 1 for each in found if not each.match)
 
@@ -98,7 +98,7 @@ def _agreed(causes: dict[str, list[Cause]]) -> dict[str, list[Cause]]:
     return {name: seen if each[0].id == UNKNOWN else each for name, each in causes.items()}
 
 
-def _verdict(judge: Judge, name: str, causes: list[Cause]) -> Verdict:
+def _verdict(judge: FormulaJudge, name: str, causes: list[Cause]) -> Verdict:
     found, tolerance, dtype = judge.found[name], judge.tolerance, judge.dtypes[name]
     allowed = tolerance.allowed(dtype) if tolerance.given else Allowed("derived", dtype)
     figures, warnings, problem, bias = found.tally.figures(allowed), [*found.warnings], None, None
