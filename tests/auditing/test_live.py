@@ -43,6 +43,14 @@ def test_weights_from_a_half_checkpoint_pass(path):
     audit(captured(path, port_of(llama(), torch.float16).float()), llama()).assert_match()
 
 
+def test_a_batchnorm_that_folds_its_mean_passes(path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(16)).eval().requires_grad_(False)
+    model[0].running_mean.normal_()
+    model[0].running_var.uniform_(0.5, 2)
+    audit(captured(path, model, torch.randn(2, 16, 32, 32)), model).assert_match()
+
+
 def test_autocast_and_a_mixture_of_experts_pass(path):
     with torch.autocast("cpu", torch.bfloat16):
         traced(path, ConvNet)

@@ -178,25 +178,29 @@ class Judge:
         return np.broadcast_to(lacking if ignored is None else lacking | ignored, source.shape)
 
 
-def _summed(trials: Iterator[JudgedPart]) -> SiteVerdict:
-    match, is_exact = True, False
+def _summed(parts_judged: Iterator[JudgedPart]) -> SiteVerdict:
+    match, is_single = True, True
     error = size = noise = shared = 0.0
-    for _, got, _, found, _ in trials:
+    for _, got, _, found, _ in parts_judged:
         match &= found.match
         own, want = parts(got.values), parts(found.want)
         if found.allowance.dtype is None:
-            error, size, is_exact = error + float((own != want).sum()), size + want.size, True
+            error, size, is_single = error + float((own != want).sum()), size + want.size, False
             continue
         counts = np.isfinite(want) & (want > _MASKED)
+        is_single &= got.dtype == FLOAT32 and bool(counts[found.bad].all())
         own, want = (own, want) if counts.all() else (own[counts], want[counts])
         error += float(np.nan_to_num((own - want) @ (own - want), nan=np.inf))
         size += float(want @ want)
         shared += float((own - want) @ want)
         spread = found.allowance.spread[counts]
         noise += float(spread @ spread + np.square(found.allowance.floor(want)).sum())
-    drift = (error / size) ** 0.5 if size else np.inf if error else 0.0
-    allowed = None if is_exact or not size else _MOST_SCATTER * (noise / size) ** 0.5
-    return SiteVerdict(bool(match), float(drift), allowed, is_unbiased=shared**2 < error * size / 2)
+    drift = float((error / size) ** 0.5 if size else np.inf if error else 0.0)
+    # A kernel may regroup its steps, as a batchnorm does that folds its mean into its bias.
+    least = LEAST_ROUNDING if is_single else 0.0
+    allowed = max(_MOST_SCATTER * (noise / size) ** 0.5, least) if noise and size else None
+    is_unbiased = shared * shared < error * size / 2
+    return SiteVerdict(bool(match) or drift < least, drift, allowed, is_unbiased=is_unbiased)
 
 
 def _loaded(source: PortTensor, dtype: DType) -> HostArray:
