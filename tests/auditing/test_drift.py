@@ -101,3 +101,11 @@ def test_a_near_tie_among_experts_is_no_fault(tmp_path):
     tokens = torch.randint(99, (1, 64))
     port = captured(tmp_path / "port.h5", port_of(model, torch.bfloat16), tokens)
     audit(port, captured(tmp_path / "reference.h5", model, tokens)).assert_match()
+
+
+def test_a_norm_may_compute_in_float32_in_a_float64_port(tmp_path):
+    from small_llama import captured, llama, port_of
+
+    port = captured(tmp_path / "port.h5", port_of(llama(), torch.float64))
+    audit(port, captured(tmp_path / "reference.h5", llama())).assert_match()
+    audit(port).assert_match()

@@ -62,7 +62,7 @@ def stored_weights(given: Any, reader: Reader) -> StoredWeights:
         for entry in listing.entries
         if entry.layout
     }
-    is_gguf = type(listing.container).__name__ == "GgufFile"
+    is_gguf = listing.container.format == "GGUF"
     return StoredWeights(tensors, is_gguf, any(e.storage == "quantised" for e in listing.entries))
 
 
