@@ -136,8 +136,9 @@ def test_other_inputs_and_a_missing_block_are_refused_or_blamed(path):
         audit(captured(path, llama()), llama(), inputs={"input_ids": TOKENS.flip(1)})
     with pytest.raises(InputError, match="had different inputs"):
         audit(path, llama(), inputs={"input_ids": TOKENS[:, :7]})
-    traced(path, change=lambda model: model.blocks.pop(2))
-    assert list(faults_in(audit(path, built(Decoder)))) == [""]
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sigmoid())
+    captured(path, model[:1], torch.linspace(-2, 2, 16))
+    assert list(faults_in(audit(path, model))) == [""]
 
 
 def test_a_dump_of_outputs_is_enough(tmp_path):

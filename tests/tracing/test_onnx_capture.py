@@ -245,3 +245,20 @@ def test_a_skip_normalization_is_replayed_on_its_sum(cli, is_rms, dtype):
     assert cli("capture", "m.onnx", "--input", "x=x.npy", "-o", "t.h5").code == 0
     layer = audit("t.h5").record["layers"][0]
     assert (layer["op"], layer["verdict"]) == ("rmsnorm" if is_rms else "layernorm", "ok")
+
+
+def test_an_export_is_audited_against_its_live_model(cli):
+    torch = pytest.importorskip("torch")
+
+    class Blocks(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + x
+
+    layers = ((torch.nn.Linear(16, 16, False), torch.nn.LayerNorm(16)) for _ in MATRICES)
+    model = Blocks(*(torch.nn.Sequential(*each) for each in layers)).requires_grad_(False)
+    for (linear, norm), matrix in zip(model, MATRICES, strict=True):
+        linear.weight.copy_(torch.tensor(matrix.T))
+        norm.weight.copy_(torch.tensor(GAIN))
+    audit(captured(cli, "honest"), model).assert_match()
+    found = audit(captured(cli, "faulty", eps_at=2, turned_at=7), model).record["layers"]
+    assert [each["layer"] for each in found if each["causes"]] == ["2.1", "7.0"]

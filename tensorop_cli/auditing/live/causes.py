@@ -185,6 +185,10 @@ class Diagnoser(NamedTuple):
 
 def _for_model(judged: JudgedSite, cause: Cause) -> Cause:
     """With the ids that an audit has for the same faults."""
+    # Beside the noise of half precision, a small factor may fit some rounding too.
+    if cause.id == "rounded-early" and (factor := judged.outcome.factor):
+        evidence = f"{judged.what} is {factor:.4g} times what the reference's code gives"
+        return Cause("wrong-constant", evidence, "look for a factor", figures={"estimate": factor})
     if cause.id == "wrong-stride" and cause.figures.get("input") in judged.segment.matrices:
         return cause._replace(id="weight-transposed", fix="transpose it when it is loaded")
     return (

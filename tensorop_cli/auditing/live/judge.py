@@ -51,8 +51,8 @@ class SiteVerdict(NamedTuple):
     form: Holding = Holding()
     unfollowed: str | None = None
     """Why it was judged only by its distance."""
-    is_unbiased: bool = True
-    """Whether its errors are more than a factor."""
+    factor: float | None = None
+    """How many times the reference's result it is, if that is most of its error."""
 
 
 class Judge:
@@ -199,8 +199,8 @@ def _summed(parts_judged: Iterator[JudgedPart]) -> SiteVerdict:
     # A kernel may regroup its steps, as a batchnorm does that folds its mean into its bias.
     least = LEAST_ROUNDING if is_single else 0.0
     allowed = max(_MOST_SCATTER * (noise / size) ** 0.5, least) if noise and size else None
-    is_unbiased = shared * shared < error * size / 2
-    return SiteVerdict(bool(match) or drift < least, drift, allowed, is_unbiased=is_unbiased)
+    factor = 1 + shared / size if shared * shared > error * size / 2 else None
+    return SiteVerdict(bool(match) or drift < least, drift, allowed, factor=factor)
 
 
 def _loaded(source: PortTensor, dtype: DType) -> HostArray:

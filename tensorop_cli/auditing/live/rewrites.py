@@ -34,7 +34,7 @@ class Quantisation:
         site, segment, outcome, _ = judged
         if segment.matrices and any(node.kind == "product" for node in segment.nodes):
             self._count += 1
-            if not outcome.match and site.distance < ALIKE and outcome.is_unbiased:
+            if not outcome.match and site.distance < ALIKE and outcome.factor is None:
                 self._off[id(site)] = site.distance
 
     def explains(self, site: Site, segment: Segment) -> bool:
@@ -54,7 +54,9 @@ class Quantisation:
         )
         fix = "pass --weights with the port's own: its GGUF file, or its dequantised state dict"
         for each in failures:
-            is_near = each.site.distance < min(_SPREAD * usual, ALIKE) and each.outcome.is_unbiased
+            is_near = (
+                each.site.distance < min(_SPREAD * usual, ALIKE) and each.outcome.factor is None
+            )
             if each.segment.matrices and is_near:
                 ledger.blame(each, [Cause(QUANTISED, evidence, fix)])
             else:
