@@ -107,7 +107,7 @@ def test_a_dump_that_stops_early_does_not_pass(tmp_path, cli):
         (["--key", "output=y"], "needs one {layer}"),
         (["--key", "output={layer}.result"], "no key of"),
         (["--op", "b=rmsnorm"], "no layer of"),
-        (["--op", "a=gelu"], "is not an op"),
+        (["--op", "a=mish"], "is not an op"),
         (["--plot", "a.png"], "needs --against"),
         ([], "can be replayed"),
     ],
