@@ -59,7 +59,7 @@ def assert_correct(
     ulps: float | None = None,
     **keywords: Any,
 ) -> None:
-    """As `check`, but a mismatch raises an AssertionError that holds the report."""
+    """As `check`, but a mismatch raises an AssertionError that opens with the cause."""
     __tracebackhide__ = True
     limits = {"rtol": rtol, "atol": atol, "ulps": ulps, "precision": precision}
     _check("assert_correct", op, inputs, got, limits, keywords).assert_match()

@@ -39,12 +39,24 @@ class CheckReport:
         return record
 
     def assert_match(self) -> None:
-        """Raises an AssertionError, whose text is the report and whose `report` is this."""
+        """Raises an AssertionError that opens with the cause, and whose `report` is this."""
         __tracebackhide__ = True
         if not self.match:
-            error = AssertionError(f"{self.result.command} does not match\n\n{self}")
+            # Layouts and the list of inputs that were tried come after what was found.
+            parts = sorted(str(self).split("\n\n"), key=lambda part: "\ncause " not in part)
+            error = AssertionError("\n\n".join([*self._reason(), *parts]))
             error.report = self  # type: ignore[attr-defined]
             raise error
+
+    def _reason(self) -> list[str]:
+        """One line, which is all that pytest's summary shows. Else the verdict has to serve."""
+        if self.causes:
+            cause = self.causes[0]
+            place = f", at {cause.source}" if cause.source else ""
+            return [printable(f"{cause.id}: {cause.evidence}{place}")]
+        if getattr(self.result.found, "strict", False) and self.result.warnings:
+            return [printable(f"under strict, a warning fails: {self.result.warnings[0]}")]
+        return []
 
     def __bool__(self) -> bool:
         return self.match
