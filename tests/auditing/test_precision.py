@@ -89,7 +89,7 @@ def in_linears(make, dtype):
         ("blocks.1.down", F32, rounding_weights, F16),
         ("blocks.1.norm2", F32, rounding_input, BF16),
     ],
-    ids=str,
+    ids=lambda each: getattr(each, "__name__", str(each)),
 )
 def test_one_layer_that_narrows_is_rounded_early(reference, port, layer, dtype, plant, narrow):
     report = audit(traced(port, dtype=dtype, change=plant(layer, narrow)), reference)
