@@ -191,6 +191,8 @@ def misread_causes(search: Search) -> list[Cause]:
 def unexplained_cause(search: Search) -> Cause:
     """Values that have nothing to do with the right ones, in a tail, were never written."""
     got, want, bad = search.got.values, search.judgement.want, _marked(search)
+    if found := _in_masked_rows(search):
+        return found[0]
     if 16 <= bad.sum() <= bad.size / 2:
         ranks = [np.argsort(np.argsort(each[bad][: 1 << 16].real)) for each in (got, want)]
         if abs(np.corrcoef(np.array(ranks)).flat[1]) < 0.05 + 3 / bad.sum() ** 0.5 and (
@@ -252,14 +254,31 @@ def _marked(search: Search) -> HostArray:
 
 
 def _overflow(search: Search) -> list[Cause]:
-    """The edit whose NaNs lie where the kernel's do."""
-    wrong, best, found = ~np.isfinite(search.got.values), 0.7, []
-    for edit in search.affordable(precision.overflows(search.graph)):
+    """The edit whose NaNs lie where the kernel's do. Of equals, one that a mask sets off."""
+    graph, wrong, found = search.graph, ~np.isfinite(search.got.values), []
+    # An output that is all NaN may never have been written, so nearly all is not enough.
+    best = (0.999 if wrong.all() else 0.7, True)
+    for edit in search.affordable(precision.overflows(graph)):
         if (output := search.output(edit.nodes)) is not None:
             own = ~np.isfinite(output)
-            if (share := (own & wrong).sum() / (own | wrong).sum()) > best:
-                best, found = share, [_cause(search.graph, edit)]
+            is_masked = edit.id == "not-finite" and graph.nodes[edit.at].name == "max"
+            if (rank := ((own & wrong).sum() / (own | wrong).sum(), is_masked)) > best:
+                best, found = rank, [_cause(graph, edit)]
     return found
+
+
+def _in_masked_rows(search: Search) -> list[Cause]:
+    """If only rows of zeros are wrong, and the reference has rows that are all masked."""
+    graph, want = search.graph, search.judgement.want
+    if want.ndim < 2 or not search.judgement.bad.size or want[_marked(search).any(-1)].any():
+        return []
+    for index, node in graph.named("max"):
+        if node.is_float and node.axes and (graph.values[index] == -np.inf).any():
+            evidence = f"only rows that are all masked are wrong; they lie {where(search)}"
+            fix = "store zeros for such a row, also where the loop over its blocks never runs"
+            cause = named_cause("mask-misplaced", evidence)
+            return [cause._replace(fix=fix, source=node.caller.source)]
+    return []
 
 
 def _unwritten(search: Search, filled: HostArray, holds: str) -> list[Cause]:
@@ -302,3 +321,8 @@ def _cause(graph: Graph, edit: Edit) -> Cause:
 def named_cause(name: str, evidence: str) -> Cause:
     stage, fix = _FIXES[name]
     return Cause(name, evidence, fix, stage=stage)
+
+
+def general_fix(name: str) -> str:
+    """Empty for an id that the search never gives."""
+    return _FIXES[name][1] if name in _FIXES else ""

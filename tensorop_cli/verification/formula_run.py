@@ -73,8 +73,10 @@ class _Specification:
         self.title, self.not_tried, self.warnings = op.name, dict[str, None](), dict[str, None]()
         keywords = [s.name for s in op.inputs] + [p.name for p in op.params if p is not PRECISION]
         required = [each.name for each in op.inputs if each.required]
+        # Kernels of gradients have no usual order of arguments.
+        stated, in_order = [*job.fixed.values()], not op.name.endswith("-backward")
         self._binding = bind_by_name(
-            signature, op.name, "x", keywords, required, [*job.fixed.values()]
+            signature, op.name, "x", keywords, required, stated, in_order=in_order
         )
         named = set(self._binding.names.values())
         self._needed = named - {

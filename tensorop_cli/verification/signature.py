@@ -74,11 +74,13 @@ def bind_by_name(
     required: Collection[str],
     stated: Collection[object] = (),
     usual: Collection[str] = (),
+    in_order: bool = False,
 ) -> Binding:
     """`main` goes to the parameter of that name, or else to the first that has none of `others`.
 
     `stated` are values that the user says the kernel has built in. The `usual` and the
-    `required` inputs also go to a kernel that takes any keyword.
+    `required` inputs also go to a kernel that takes any keyword. With `in_order` they may have
+    other names, as in `(query, key, value)`, if just as many parameters are left that need one.
     """
     own = {each.name: each for each in signature.parameters}
     unknown = [p for p in own.values() if p.name not in (main, *others) and not p.is_bound]
@@ -87,6 +89,9 @@ def bind_by_name(
         names |= {name: name for name in (*usual, *required) if name not in own}
     if main not in own and unknown:
         names[unknown.pop(0).name] = main
+    missing = [name for name in required if name not in names]
+    if in_order and len(missing) == sum(each.is_required for each in unknown):
+        names |= {unknown.pop(0).name: name for name in missing if unknown[0].is_required}
     hint = (
         f"Name its parameters {format_list([main, *others], 'or')}. "
         "Bind any other with functools.partial, or wrap the kernel in a lambda."
@@ -98,7 +103,7 @@ def bind_by_name(
         if is_any_left and _may_be_misnamed(each) and each.default not in stated:
             problem = f"{title} does not have, so it would only be tried as {each.default}"
             raise InputError(f"the kernel takes {each.name!r}, which {problem}", hint)
-    if missing := [name for name in required if name not in names]:
+    if missing := [name for name in required if name not in names.values()]:
         raise InputError(f"the kernel does not take {missing[0]!r}", hint)
     if main in names.values():
         return Binding(names)

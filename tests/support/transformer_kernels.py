@@ -64,6 +64,8 @@ def flash(
             :, :, at
         ].float()
         top = new
+    if fault == "unwritten row":
+        out = torch.where(total == 0, 3e-30, out)
     return (out / (total if fault == "empty row" else total.clamp_min(1e-30))).to(dtype)
 
 
@@ -213,6 +215,7 @@ FAULTS = (
     ("attention", "padding", "padding-counted", _qkv),
     ("attention", "finite", "mask-misplaced", _low_scores),
     ("attention", "empty row", "not-finite", lambda r: _qkv(r, m=40, n=33) | _DECODING),
+    ("attention", "unwritten row", "mask-misplaced", lambda r: _qkv(r, m=40, n=33) | _DECODING),
     ("attention", "scale on q", "rounded-early", partial(_qkv, scale=4)),
     ("rope", "halves", "wrong-pairing", partial(_late, interleaved=True)),
     ("rope", "head's width", "wrong-constant", partial(_late, rotary_dim=32)),

@@ -38,6 +38,9 @@ def trials_for(
             or side.name in always
             or (side.name in trial.sides and side.name in offered)
         )
+        special = {side.name for side in op.inputs if side.on_request}.intersection(trial.sides)
+        if special and special.isdisjoint(sides):
+            continue
         key = repr((sizes, sorted(params.items()), sides, trial.values))
         found.setdefault(key, trial._replace(sizes=sizes, params=params, sides=sides))
     return list(found.values())

@@ -98,6 +98,8 @@ def _rule(s: Shapes, t: Terms) -> None:
     s.holds(f"{rows} keys", 3 + 3 * ("dy" in s.inputs) + bool(t.softcap))
     if t.scale is None and (width := s.size("width")) is not None:
         t.scale = max(width, 1) ** -0.5
+    if t.align == "bottom-right" and not (t.causal or t.window):
+        s.notes.append("--align changes nothing without --causal or --window")
     t.hidden = -inf
     t.offset = ((s.size("keys") or 0) - (s.size("queries") or 0)) * (t.align == "bottom-right")
     if "dy" not in s.inputs:
@@ -131,6 +133,11 @@ def _conventions(t: Terms) -> Iterator[Convention]:
     if t.causal or t.window:
         fix = "set each score after the query's own key to -inf, before the maximum is taken"
         yield misplaced("it had no causal mask", fix, {"causal": False, "window": None})
+    else:
+        for offset in dict.fromkeys((0, extra)):
+            flags = "--causal" + " --align bottom-right" * bool(offset)
+            fix = f"turn the kernel's causal mask off, or check with {flags} if it is meant"
+            yield misplaced("it had a causal mask", fix, {"causal": True, "offset": offset})
     if t.softcap and (t.causal or t.window or "mask" in t.shapes):
         fix = "apply the softcap first, and then the mask"
         yield misplaced("the softcap came after the mask", fix, {"hidden": -t.softcap})
@@ -159,7 +166,7 @@ _FIXES = {
     "not-finite": "where a row's maximum is -inf, subtract 0; where its sum is 0, store zeros",
     "rounded-early": "keep the scores in float32, and apply the scale to them, after Q @ K^T",
     "mask-misplaced": "check the mask's test and offset, and hide a score with -inf itself",
-    "wrong-constant": "multiply the scores by the scale, once; the default is 1 / sqrt(width)",
+    "wrong-constant": "find that number; only the scores are scaled, by 1 / sqrt(width) or --scale",
 }
 _FORMULA = Formula(
     _forward,

@@ -172,3 +172,25 @@ def test_verify_tries_only_the_stated_sizes():
 
     assert verify("matmul", kernel, dtypes=["f32"], sizes={"K": [32, 48]}, isolate=False).match
     assert seen == {32, 48}
+
+
+def test_verify_takes_operands_of_other_names_in_order():
+    flags = {"dtypes": ["f32"], "isolate": False, "sizes": {"K": [32], "M": [8], "N": [8]}}
+    assert verify("matmul", lambda a, b: a @ b, **flags).match
+    assert not verify("matmul", lambda a, b: a @ b * 2, **flags).match
+
+
+def test_nan_is_explained_by_a_mask_only_where_that_fits():
+    x, target = Draw(F32, 0)(24, 300, scale=4), torch.arange(100, 124)
+    x[:, :64] = -torch.inf
+    report = check("cross-entropy", x, target=target, got=torch.tensor(torch.nan))
+    assert "values are masked" in report.causes[0].evidence
+    q = Draw(F32, 0)(1, 2, 50, 16)
+    report = check("attention", q, k=q, v=q, causal=True, got=q * torch.nan)
+    assert report.causes[0].id == "tail-unwritten"
+
+
+def test_a_causal_mask_that_was_not_asked_for_is_named():
+    q, k = Draw(F32, 0)(1, 2, 5, 16), Draw(F32, 1)(1, 2, 40, 16)
+    got = flash(q, k, k, causal=True, align="bottom-right")
+    assert "--causal --align bottom-right" in check("attention", q, k=k, v=k, got=got).causes[0].fix

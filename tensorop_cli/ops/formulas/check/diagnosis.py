@@ -11,10 +11,10 @@ from tensorop_cli.core.text import format_shape
 from tensorop_cli.engine.plan import BUDGET_SHARES, boxes
 from tensorop_cli.ops.formulas.check.judging import FormulaJudge, PieceFinding
 from tensorop_cli.ops.formulas.check.recording import RecordedFormula
-from tensorop_cli.ops.formulas.declaration import Convention
+from tensorop_cli.ops.formulas.declaration import Convention, Formula
 from tensorop_cli.ops.formulas.pieces import operand_of
 from tensorop_cli.reference.calls import ReferenceCall
-from tensorop_cli.reference.causes import named_cause
+from tensorop_cli.reference.causes import general_fix, named_cause
 from tensorop_cli.reference.judging import assess
 from tensorop_cli.reference.verdicts import ReferenceCheck, diagnosed, rulings
 from tensorop_cli.tensors.tensor import HostArray, Storage, Tensor
@@ -136,7 +136,7 @@ def _other_definitions(
     """The op's conventions, and its inputs read with other strides, which no piece would show."""
     applied, ignored = recorded.applied, dict[str, Tensor]()
     yield from ((recorded, each) for each in applied.formula.conventions(applied.described()))
-    misread = partial(Convention, "wrong-stride", fix=named_cause("wrong-stride", "").fix)
+    misread = partial(Convention, "wrong-stride", fix=general_fix("wrong-stride"))
     for name, tensor in recorded.tensors.items():
         layout, label = tensor.layout, applied.main if name == "x" else name
         held = wholes.get(tensor.storage, layout).bounds
@@ -171,7 +171,7 @@ def _cause(convention: Convention) -> Cause:
 def _reworded(judge: FormulaJudge, name: str, box: Box, cause: Cause) -> Cause:
     """The search speaks of a reference's lines, and of places within the piece."""
     applied, tally = judge.recorded.applied, judge.found[name].tally
-    cause = cause._replace(source=None, fix=applied.formula.fixes.get(cause.id, cause.fix))
+    cause = cause._replace(source=None, fix=_fix_for(applied.formula, cause))
     part = judge.recorded.box_of(name, box)
     if part == whole_box(applied.outputs[name].shape):
         return cause
@@ -181,6 +181,13 @@ def _reworded(judge: FormulaJudge, name: str, box: Box, cause: Cause) -> Cause:
     if cause.id == "tail-unwritten":
         holds = "unrelated values" if tally.filler is None else f"{tally.filler:g}"
         cause = named_cause(cause.id, f"it holds {holds} {where}")
-        return cause._replace(fix=applied.formula.fixes.get(cause.id, cause.fix))
+        return cause._replace(fix=_fix_for(applied.formula, cause))
     slices = ", ".join(f"{start}:{start + size}" for start, size in part)
     return cause._replace(evidence=f"in {name}[{slices}], {cause.evidence}")
+
+
+def _fix_for(formula: Formula, cause: Cause) -> str:
+    """The op's own words replace only a general fix. Its user has no reference."""
+    is_general = cause.fix == general_fix(cause.id)
+    fix = formula.fixes.get(cause.id, cause.fix) if is_general else cause.fix
+    return fix.partition("; if it may be rounded")[0].replace("the reference", "the op")
