@@ -59,7 +59,7 @@ def test_it_says_what_no_input_can_show(cli):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("gelu", "not an op"),
+        ("mish", "not an op"),
         ("layernorm --groups 2", "has no --groups"),
         ("layernorm --shape 0,8", "holds no values"),
         ("layernorm --dtype i8", "not a float dtype"),
