@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything that needs a real GPU. It downloads nothing; docs/gpu.md says what to install first.
+# Everything that needs a real GPU. tensorop_cli/native/cuda/README.md says what to install first.
 #
 #   benchmarks/gpu_check.sh [FOLDER [STEP...]]
 #

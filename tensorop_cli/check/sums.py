@@ -1,4 +1,4 @@
-"""What rounding does to a sum. docs/bounds.md derives the bounds."""
+"""What rounding does to a sum. check/README.md derives the bounds."""
 
 import math
 from ctypes import c_int64, c_void_p

@@ -1,1 +1,1 @@
-"""Judging a kernel against any reference function. docs/architecture.md walks through it."""
+"""Judging a kernel against any reference function. README.md walks through it."""

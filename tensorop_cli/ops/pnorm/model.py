@@ -1,4 +1,4 @@
-"""The model of a p-norm. docs/bounds.md derives its bound."""
+"""The model of a p-norm. check/README.md derives its bound."""
 
 import math
 from collections.abc import Callable, Collection

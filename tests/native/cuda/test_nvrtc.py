@@ -18,7 +18,7 @@ FLUSHING_CAST = re.compile(r"cvt\S*\.ftz\S*\.f(32\.f64|64\.f32)")
 # A result from the driver's cache would come with no report.
 REPORTING = ("--ptxas-options=-v", "--no-cache")
 SPILLS = re.compile(r"(\d+) bytes spill stores")
-# The most bytes that each may spill on sm_90. docs/gpu.md says why.
+# The most bytes that each may spill on sm_90. native/cuda/README.md says why.
 MAY_SPILL = {
     r"backward_boxes_\w+": 384,
     r"RelativePower_\w+": 64,

@@ -1,4 +1,4 @@
-"""The model of the normalisations. docs/bounds.md derives its bounds.
+"""The model of the normalisations. check/README.md derives its bounds.
 
 It shares no arithmetic with the kernels, so it can judge them too.
 """

@@ -1,4 +1,4 @@
-"""The model of normalize. docs/bounds.md derives its bound."""
+"""The model of normalize. check/README.md derives its bound."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The models of softmax and its gradient. docs/bounds.md derives their bounds."""
+"""The models of softmax and its gradient. check/README.md derives their bounds."""
 
 import math
 from collections.abc import Collection
