@@ -16,6 +16,8 @@ COMMON_FLAGS = [
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fno-exceptions",
+    "-fno-rtti",
+    "-pthread",
     "-fvisibility=hidden",
     "-Wno-uninitialized",  # GCC 12 warns about its own intrinsics.
     "-Wno-maybe-uninitialized",
@@ -36,6 +38,7 @@ setup(
             sources=[f"{SOURCES}/{name}.cpp"],
             depends=sorted(glob(f"{SOURCES}/*.h")),
             extra_compile_args=COMMON_FLAGS + flags,
+            extra_link_args=["-pthread"],
             py_limited_api=True,  # They are loaded with ctypes, and use no Python API at all.
             optional=True,  # Without a compiler, the array kernels take over.
         )

@@ -4,23 +4,31 @@ No library is imported until the caller has one of its arrays, or names it.
 """
 
 import sys
+from collections.abc import Callable, Hashable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from tensorop_cli.api.dlpack import from_dlpack, is_on_host
-from tensorop_cli.core.dtypes import BFLOAT16, DTYPES, DType
+from tensorop_cli.core.dtypes import DTYPES, DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.explain import broadcast_axes
 from tensorop_cli.core.layout import Layout
 from tensorop_cli.engine.backends.gpu_memory import GpuStorage, gpu_tensor
+from tensorop_cli.native.aligned import allocated, start_of
 from tensorop_cli.tensors.memory import MemoryStorage, array_tensor
 from tensorop_cli.tensors.tensor import HostArray, Tensor
 
 _BY_NUMPY_DTYPE = {np.dtype(name): dtype for name, dtype in DTYPES.items() if dtype.in_numpy}
 # A view on a device is fetched without its surroundings if they exceed this, and 8 times itself.
 _MOST_BYTES_FETCHED = 64 << 20
+
+Located = tuple[Hashable, int]
+"""All that an array's layout follows from, and the address of its first element."""
+Allocator = Callable[[], tuple[Any, int]]
+"""Makes a dense array, and gives its address too."""
 
 
 class Framework:
@@ -72,17 +80,17 @@ class Framework:
             array.flags.writeable = False  # As NumPy does: one write would change many elements.
         return _as_dtype(array, dtype)
 
-    def plain(self, given: Any) -> HostArray | None:
-        """Its memory as a dense array of its dtype's carrier, where that is quick to get."""
-        if type(given) is not np.ndarray or not (given.flags.c_contiguous and given.flags.aligned):
+    def locate(self, given: Any) -> Located | None:
+        """None unless it is a plain array in the host's memory."""
+        if type(given) is not np.ndarray:
             return None
-        if given.dtype in _BY_NUMPY_DTYPE:
-            return given
-        is_bfloat = given.dtype.isnative and given.dtype.type.__name__ == BFLOAT16.name
-        return given.view(BFLOAT16.carrier) if is_bfloat else None
+        return (given.dtype, given.shape, given.strides, given.flags.aligned), start_of(given)
 
-    def from_plain(self, array: HostArray, dtype: DType) -> Any:
-        return _as_dtype(array, dtype)
+    def allocator(self, layout: Layout) -> Allocator:
+        allocate = partial(allocated, layout.shape, np.dtype(layout.dtype.carrier), layout.nbytes)
+        if layout.dtype.in_numpy:
+            return allocate
+        return lambda: (_as_dtype((made := allocate())[0], layout.dtype), made[1])
 
     def unwritable(self, given: Any) -> str | None:
         """Why results cannot be put into it."""
@@ -181,23 +189,22 @@ class _Torch(Framework):
                 flat = torch.from_dlpack(_resident(span).view(np.uint8))
         return flat.view(dtype).as_strided(layout.shape, layout.strides, layout.offset)
 
-    def plain(self, given: Any) -> HostArray | None:
+    def locate(self, given: Any) -> Located | None:
         torch = sys.modules["torch"]
         if type(given) not in (torch.Tensor, torch.nn.Parameter):
             return None
         try:
-            given = given.detach() if given.requires_grad else given
-            if given.dtype is torch.bfloat16:
-                return NUMPY.plain(given.view(torch.int16).numpy().view(BFLOAT16.carrier))
-            return NUMPY.plain(given.numpy())
-        except (TypeError, RuntimeError):  # It is on a device, sparse, negated or the like.
+            start, dtype = given.data_ptr(), given.dtype
+            if not (start and given.is_cpu) or given.is_neg() or given.is_conj():
+                return None
+            return (dtype, given.shape, given.stride(), start % dtype.itemsize), start
+        except RuntimeError:  # It is sparse, nested or the like.
             return None
 
-    def from_plain(self, array: HostArray, dtype: DType) -> Any:
-        torch = sys.modules["torch"]
-        if not dtype.in_numpy:
-            return torch.from_numpy(array.view(np.int16)).view(getattr(torch, dtype.name))
-        return torch.from_numpy(array)
+    def allocator(self, layout: Layout) -> Allocator:
+        empty, shape = self.library.empty, self.library.Size(layout.shape)
+        dtype, cpu = getattr(self.library, layout.dtype.name), self.library.device("cpu")
+        return lambda: (tensor := empty(shape, dtype=dtype, device=cpu), tensor.data_ptr())
 
     def unwritable(self, given: Any) -> str | None:
         if given.requires_grad and self.library.is_grad_enabled():

@@ -9,7 +9,7 @@ from tensorop_cli.api.arrays import as_tensor, by_output
 from tensorop_cli.api.frameworks import framework_of
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.explain import broadcast_axes
-from tensorop_cli.core.layout import AnyLayout
+from tensorop_cli.core.layout import AnyLayout, Layout
 from tensorop_cli.core.text import format_shape
 from tensorop_cli.tensors.tensor import Tensor
 
@@ -66,7 +66,12 @@ def _address(array: Any) -> int:
     return int(getattr(getattr(array, "data", None), "ptr", 0))
 
 
+def byte_reach(layout: Layout) -> tuple[int, int]:
+    """From its first element's address: its lowest byte, and the one after its highest."""
+    low, high = ((each - layout.offset) * layout.dtype.itemsize for each in layout.bounds)
+    return low, high
+
+
 def _addresses(tensor: Tensor) -> range:
-    layout, first = tensor.layout, _address(tensor.storage.resident(tensor.layout))
-    low, high = (first + (each - layout.offset) * layout.dtype.itemsize for each in layout.bounds)
-    return range(low, high)
+    first = _address(tensor.storage.resident(tensor.layout))
+    return range(*(first + each for each in byte_reach(tensor.layout)))

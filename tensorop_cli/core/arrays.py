@@ -8,5 +8,10 @@ Array = Any
 
 
 def namespace(array: Array) -> Any:
-    """`numpy` or `cupy`, whichever made the array."""
-    return sys.modules[type(array).__module__.partition(".")[0]]
+    """`numpy` or `cupy`, whichever made the array. This package's own stand for NumPy's."""
+    module = type(array).__module__.partition(".")[0]
+    return sys.modules["numpy" if module == "tensorop_cli" else module]
+
+
+def dense(array: Array) -> Array:
+    return array if array.flags.c_contiguous else array.copy()

@@ -119,14 +119,16 @@ class Passes:
             runtime.progress(self._bytes_done, total)
 
     def _write(self, name: str, block: Box, values: HostArray) -> None:
-        assert values.dtype == FLOAT64.carrier
+        space = self._runtime.between_tiles()
         for tensor in self._outputs.get(name, ()):
-            storage, layout = tensor.tile(operand_box(tensor.layout.shape, block))
-            rounded = np.empty(layout.shape, layout.dtype.carrier)
-            layout.dtype.round_into(rounded, values.reshape(layout.shape))
-            found = overflow_warnings(rounded, layout.dtype, [(values, FLOAT64)])
-            self._runtime.warnings |= dict.fromkeys(found)
-            storage.write(layout, rounded)
+            tile = tensor.tile(operand_box(tensor.layout.shape, block))
+            dtype, shape, *_ = tile.layout
+            rounded = space.buffer(name, shape, dtype)
+            space.device.convert(values.reshape(shape), FLOAT64, rounded, dtype)
+            if space.may_wait:
+                found = overflow_warnings(rounded, dtype, [(values, FLOAT64)])
+                self._runtime.warnings |= dict.fromkeys(found)
+            space.store(tile, rounded)
 
     def _count_bytes(self) -> None:
         counts = self._runtime.bytes

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from tensorop_cli.engine.chain import Link, run_chain
+from tensorop_cli.engine.recording.record import record, run_program
 from tensorop_cli.engine.run_work import Destination, copy
 from tensorop_cli.engine.runtime import Runtime, resident_runtime
 from tensorop_cli.tensors.tensor import Tensor
@@ -38,12 +39,19 @@ def time_chain(
     destinations = {name: Destination.of(tensor) for name, tensor in results.items()}
     read_bytes = runtime.bytes["read"]
 
+    inputs = [{name: side.layout for name, side in link.sides.items()} for link in links]
+    recorded = record(links, [{"x": x.layout} | inputs[0], *inputs[1:]], runtime.settings)
+    program, counted = recorded or (None, runtime)
+    tensors = [x, *(side for link in links for side in link.sides.values()), *results.values()]
+
     seconds: list[float] = []
     for _ in range(1 + runs):
         with resident_runtime(runtime.settings) as resident, resident.backend.stopwatch(seconds):
-            run_chain(x, links, destinations, resident)
-    runtime.plans, runtime.kernels = resident.plans, resident.kernels
-    runtime.warnings |= resident.warnings
+            if not run_program(program, tensors):
+                program, counted = None, resident
+                run_chain(x, links, destinations, resident)
+    runtime.plans, runtime.kernels = counted.plans, counted.kernels
+    runtime.warnings |= counted.warnings
 
     with Runtime(runtime.settings, progress=runtime.progress) as writing:
         for name, destination in outputs.items():
@@ -55,5 +63,5 @@ def time_chain(
     if any(transfers):
         runtime.seconds["transfer"] = sum(transfers)
     runtime.bytes["read"], runtime.bytes["write"] = read_bytes, writing.bytes["write"]
-    runtime.bytes["compute"] = resident.bytes["compute"]
+    runtime.bytes["compute"] = counted.bytes["compute"]
     return sorted(seconds[1:])

@@ -8,10 +8,13 @@ from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.engine.backends.choice import open_backend
+from tensorop_cli.engine.backends.host import HostWorkspace
+from tensorop_cli.engine.backends.interface import Workspace
 from tensorop_cli.engine.executors.threads import Executor, ThreadExecutor
 from tensorop_cli.engine.plan import BUDGET_SHARES, Plan
 from tensorop_cli.engine.settings import DEFAULT_MEMORY, Settings
 from tensorop_cli.engine.work import Work
+from tensorop_cli.native.device import Device
 from tensorop_cli.tensors.memory import empty_tensor
 from tensorop_cli.tensors.scratch import Scratch
 from tensorop_cli.tensors.tensor import Tensor
@@ -58,6 +61,10 @@ class Runtime(ExitStack):
         if self.remote is not None:
             return self.remote(plan)
         return ThreadExecutor(self.backend, work, plan.workers, far_output)
+
+    def between_tiles(self) -> Workspace:
+        """Where the merged results of tiles are finished."""
+        return HostWorkspace(Device())
 
 
 def resident_runtime(settings: Settings) -> Runtime:

@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from tensorop_cli.core.arrays import Array, namespace
+from tensorop_cli.core.arrays import Array, dense
 from tensorop_cli.core.dtypes import FLOAT64, DType
 from tensorop_cli.core.layout import Box, box_shape
 from tensorop_cli.core.scaled import Scaled
@@ -111,7 +111,7 @@ class Worker:
 
     def _kernel(self, kind: str) -> Any:
         work, space = self._work, self._space
-        found = kernel_for(work, kind)
+        found = _kernel_for(work, kind)
         return found and space.timed(found(space.device, work.dtype))
 
     def _load(self, name: str, tensor: Tensor, tile: Box) -> bool:
@@ -143,10 +143,10 @@ class Worker:
                 if stored.kind == "int" and stored.itemsize == 8 and _past_float64(values):
                     text = f"{name} holds integers past 2^53, which were rounded to float64"
                     self._warnings = tuple(dict.fromkeys((*self._warnings, text)))
-                dense = namespace(values).ascontiguousarray(values)
-                space.timed(space.device).convert(dense, stored, by_dtype[dtype], dtype)
+                values = dense(values)
+                space.timed(space.device).convert(values, stored, by_dtype[dtype], dtype)
             if may_overflow(stored, dtype):
-                self._watch(by_dtype[dtype], dtype, [(dense, stored)])
+                self._watch(by_dtype[dtype], dtype, [(values, stored)])
         return by_dtype[dtype]
 
     def _watch(self, results: Array, dtype: DType, sources: list[tuple[Array, DType]]) -> None:
@@ -175,10 +175,10 @@ class Worker:
             own = self._own_memory(targets, wanted)
             rounded = space.buffer(f"{name} rounded", shape, wanted) if own is None else own
             with space.computing():
-                dense = namespace(values).ascontiguousarray(values)
-                space.timed(space.device).convert(dense, dtype, rounded, wanted)
+                values = dense(values)
+                space.timed(space.device).convert(values, dtype, rounded, wanted)
             if may_overflow(dtype, wanted):
-                self._watch(rounded, wanted, [(dense, dtype)])
+                self._watch(rounded, wanted, [(values, dtype)])
             if own is not None:
                 return
             values = rounded
@@ -186,7 +186,7 @@ class Worker:
             space.store(target, values)
 
 
-def kernel_for(work: Work, kind: str) -> Any:
+def _kernel_for(work: Work, kind: str) -> Any:
     """The class. None if the family has none of this kind, or that cannot do this work."""
     found = work.kernels and _kernel_class(f"{work.kernels}.{kind}")
     fits = found and (kind == "array" or (work.compiled and work.dtype in found.dtypes))

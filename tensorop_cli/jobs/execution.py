@@ -1,4 +1,4 @@
-"""Planning, running and committing inferred steps, with their outputs in files or in memory."""
+"""Planning, running and committing inferred steps, with their outputs in files."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,17 +11,15 @@ from tensorop_cli.core.progress import Progress
 from tensorop_cli.core.records import as_record
 from tensorop_cli.core.text import plural
 from tensorop_cli.core.version import VERSION
-from tensorop_cli.engine.backends.gpu_memory import GpuStorage
 from tensorop_cli.engine.chain import Link, run_chain
-from tensorop_cli.engine.run_work import Destination, viewed
-from tensorop_cli.engine.runtime import Runtime, resident_runtime
+from tensorop_cli.engine.run_work import Destination
+from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.formats.base.format import Target
 from tensorop_cli.jobs.inference import InferredStep
 from tensorop_cli.jobs.job import OpJob, with_values
 from tensorop_cli.jobs.op_result import ClusterSummary, Outcome, PlanSummary
 from tensorop_cli.store.reader import Input
 from tensorop_cli.store.transaction import PendingOutputs, Transaction
-from tensorop_cli.tensors.memory import empty_tensor
 from tensorop_cli.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -49,7 +47,6 @@ class Execution(ExitStack):
         self._inputs = [x, *(side for each in steps for side in each.sides.values())]
         self._links = list(map(link_of, steps))
         self._destinations: dict[str, Destination] = {}
-        self._tensors: dict[str, Tensor] = {}
         self._warnings: list[str] = []
         self._repeats: list[float] = []
         self._runtime: Runtime | None = None
@@ -61,9 +58,6 @@ class Execution(ExitStack):
     ) -> None:
         """Settles where the work runs and where its outputs go. Each step then picks its tile."""
         job = self._job
-        if job.in_memory:
-            self._plan_in_memory()
-            return
         # A check has read the input already. To compute results and drop them would only time that.
         is_idle = bool(job.checks) and not (targets or job.repeat or job.settings.scheduler)
         is_idle &= job.settings.backend == "numpy" and self._x.layout.nbytes > _MOST_BYTES_TIMED
@@ -93,8 +87,7 @@ class Execution(ExitStack):
 
     def run(self) -> None:
         job, runtime = self._job, self._runtime
-        if runtime is None:
-            return
+        assert runtime is not None
         for each in () if job.dry_run else self._inputs:
             with_values(each)
         if job.repeat and not job.dry_run:
@@ -114,8 +107,7 @@ class Execution(ExitStack):
 
     def outcome(self) -> Outcome:
         runtime, cluster = self._runtime, self._cluster
-        if runtime is None:
-            return Outcome(tensors=self._tensors)
+        assert runtime is not None
         moved = {phase: runtime.bytes[phase] for phase in ("read", "write", "compute")}
         if "transfer" in runtime.seconds:
             moved["transfer"] = moved["read"] + moved["write"]
@@ -130,32 +122,12 @@ class Execution(ExitStack):
             )
             for plan in runtime.plans
         ]
-        kernel, notices = _kernel_used(runtime, counts_tiles=not self._job.in_memory)
+        kernel, notices = _kernel_used(runtime)
         if {bool(link.work.code) for link in self._links if link.work} == {True}:
             kernel = "array"
         where = ClusterSummary(cluster.address, cluster.workers) if cluster else None
         warnings = [*notices, *self._warnings, *runtime.warnings]
-        return Outcome(
-            kernel, plans, runtime.seconds, moved, self._repeats, where, warnings, self._tensors
-        )
-
-    def _plan_in_memory(self) -> None:
-        """A view needs no runtime. From the host, tiles stream through a GPU."""
-        settings, last, inference = self._job.settings, self._links[-1], self._steps[-1].inference
-        may_be_view = inference.is_view and not self._job.is_chain
-        if last.view and may_be_view and (view := viewed(self._x, last.view)):
-            self._tensors = dict.fromkeys(last.outputs, view)
-            return
-        resident = settings.backend == "numpy" or isinstance(self._x.storage, GpuStorage)
-        self._runtime = self.enter_context(
-            resident_runtime(settings) if resident else Runtime(settings)
-        )
-        empty = self._runtime.backend.empty if resident else empty_tensor
-        for name, layout in last.outputs.items():
-            self._tensors[name] = dict(self._job.into).get(name) or empty(
-                layout.dtype, layout.shape
-            )
-            self._destinations[name] = Destination.of(self._tensors[name])
+        return Outcome(kernel, plans, runtime.seconds, moved, self._repeats, where, warnings)
 
     def _join_cluster(self, address: str, transaction: Transaction, runtime: Runtime) -> None:
         from tensorop_cli.engine.executors.cluster import open_cluster
@@ -168,14 +140,14 @@ class Execution(ExitStack):
         runtime.remote = partial(DaskExecutor, cluster, shared, settings)
 
 
-def _kernel_used(runtime: Runtime, counts_tiles: bool) -> tuple[str, list[str]]:
+def _kernel_used(runtime: Runtime) -> tuple[str, list[str]]:
     """The kernel that did the arithmetic, and what the user should know of that."""
     chosen, tiles = runtime.backend.kernel, runtime.kernels
     notices = list(runtime.backend.notices)
     if tiles and not tiles[chosen]:
         # Array code took every tile, or a cluster's CPUs are not like this one.
         chosen = max(tiles, key=lambda kernel: (kernel != "array", tiles[kernel]))
-    if counts_tiles and chosen != "array" and tiles["array"]:
+    if chosen != "array" and tiles["array"]:
         notices.append(
             f"{plural(tiles['array'], 'tile')} of {tiles.total():,} ran on the array kernel, "
             f"which takes what {chosen} does not"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import TensorOpError
 from tensorop_cli.core.layout import AnyLayout, PartialShape, check_limits
-from tensorop_cli.jobs.job import OpJob, open_source
+from tensorop_cli.jobs.job import OpJob, open_source, with_values
 from tensorop_cli.ops import OPS
 from tensorop_cli.ops.op import Inference
 from tensorop_cli.ops.step import Step, shape_tensor_length
@@ -67,6 +67,30 @@ def infer_in_memory(step: Step, tensors: "Mapping[str, Tensor]") -> InferredStep
     """`tensors` are x and the side inputs."""
     sides = {name: Input(name, t.layout, t, False, (), None) for name, t in tensors.items()}
     return infer_step(step, sides.pop("x").layout, sides)
+
+
+def surveyed(each: InferredStep) -> InferredStep:
+    """Refuses side inputs for their values, which inference does not read."""
+    _, sides, inference = each
+    for name in _non_negative(each):
+        from tensorop_cli.ops.survey import Survey
+
+        hint = f"See that {sides[name].ref} is the right tensor, read as the right dtype."
+        Survey({name: with_values(sides[name])}).refuse(
+            name, lambda values: values < 0, "cannot be negative", hint
+        )
+    if inference.surveyed is None:
+        return each
+    tensors = {name: with_values(side) for name, side in sides.items()}
+    return each._replace(inference=inference.surveyed(tensors))
+
+
+def needs_survey(each: InferredStep) -> bool:
+    return bool(each.inference.surveyed or _non_negative(each))
+
+
+def _non_negative(each: InferredStep) -> list[str]:
+    return [s.name for s in each.step.op.inputs if s.non_negative and s.name in each.sides]
 
 
 @lru_cache(maxsize=256)

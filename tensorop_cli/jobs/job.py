@@ -30,8 +30,6 @@ class OpJob(NamedTuple):
     """Each is `[NAME=]REF`."""
     in_memory: bool = False
     """The result holds the outputs, where x is."""
-    into: "tuple[tuple[str, Tensor], ...]" = ()
-    """Dense tensors that take such outputs, by name, in place of new ones."""
     checks: "tuple[str | tuple[str, Tensor], ...]" = ()
     """Someone else's outputs: each is `[NAME=]REF`, or a name and a tensor."""
     tolerance: Tolerance = Tolerance()

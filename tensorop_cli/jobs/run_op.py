@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.formats.base.format import Target
-from tensorop_cli.jobs.inference import InferredStep, infer_steps, open_inputs
+from tensorop_cli.jobs.inference import infer_steps, open_inputs, surveyed
 from tensorop_cli.jobs.job import OpJob, with_values
 from tensorop_cli.jobs.op_result import Checked, OpRun, Outcome, StepSummary
 from tensorop_cli.jobs.result import Described, Result, result
@@ -35,13 +35,18 @@ def run_op(
         targets = resolve_targets(job.outputs, list(steps[-1].inference.outputs))
         has_data = _has_data(job, inputs, targets)
         if has_data and not job.dry_run:
-            steps = list(map(_surveyed, steps))
+            steps = list(map(surveyed, steps))
         # Before anything is written, since an output may replace an input.
         if job.checks:
             from tensorop_cli.jobs.checking import check_outputs
 
             checks, warnings = check_outputs(job, x, steps, reader, progress)
-        if has_data and not job.checks_only:
+        if has_data and job.in_memory and not job.checks_only:
+            from tensorop_cli.jobs.prepared import PreparedJob
+
+            (step,), tensors = job.steps, {each.ref: with_values(each) for each in inputs}
+            outcome = PreparedJob(step, tensors, job.settings).run(tensors)
+        elif has_data and not job.checks_only:
             from tensorop_cli.jobs.execution import Execution
 
             with Execution(job, x, steps) as execution:
@@ -64,22 +69,6 @@ def run_op(
     of_steps = [text for each in steps for text in each.inference.warnings]
     match = all(each.verdict.match for each in checks.values())
     return result(job.command, found, [*of_inputs, *of_steps, *outcome.warnings, *warnings], match)
-
-
-def _surveyed(each: InferredStep) -> InferredStep:
-    """Refuses side inputs for their values, which inference does not read."""
-    step, sides, inference = each
-    for name in (side.name for side in step.op.inputs if side.non_negative and side.name in sides):
-        from tensorop_cli.ops.survey import Survey
-
-        hint = f"See that {sides[name].ref} is the right tensor, read as the right dtype."
-        Survey({name: with_values(sides[name])}).refuse(
-            name, lambda values: values < 0, "cannot be negative", hint
-        )
-    if inference.surveyed is None:
-        return each
-    tensors = {name: with_values(side) for name, side in sides.items()}
-    return each._replace(inference=inference.surveyed(tensors))
 
 
 def _has_data(job: OpJob, inputs: Sequence[Input], targets: Sequence[Target]) -> bool:

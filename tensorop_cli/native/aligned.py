@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from tensorop_cli.core.layout import Shape
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
+_BYTE = np.dtype(np.uint8)
 
 
 def start_of(array: Any) -> int:
@@ -21,5 +22,13 @@ def start_of(array: Any) -> int:
 
 
 def aligned_empty(shape: Shape, carrier: str) -> NDArray[Any]:
-    raw = np.empty(prod(shape) * np.dtype(carrier).itemsize + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, carrier, raw, -start_of(raw) % _CACHE_LINE)
+    dtype = np.dtype(carrier)
+    return allocated(shape, dtype, prod(shape) * dtype.itemsize)[0]
+
+
+def allocated(shape: Shape, dtype: np.dtype[Any], nbytes: int) -> tuple[NDArray[Any], int]:
+    """With its address."""
+    raw: Any = np.empty(nbytes + CACHE_LINE, _BYTE)
+    start = addressof(c_char.from_buffer(raw))
+    gap = -start % CACHE_LINE
+    return np.ndarray(shape, dtype, raw, gap), start + gap

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from tensorop_cli.core.arrays import Array, namespace
+from tensorop_cli.core.arrays import Array, dense, namespace
 from tensorop_cli.core.dtypes import FLOAT64
 from tensorop_cli.core.layout import Layout, Shape
 from tensorop_cli.core.views import reshaped
@@ -26,11 +26,9 @@ class Lines(NamedTuple):
         strides, *others = {_strides(each, sizes) for each in (*inputs, out) if each is not None}
         if strides is not None and not others:
             return cls(sizes, *strides, inputs, out)
-        xp = namespace(inputs[0])
         if out is not None and not out.flags.c_contiguous:
-            out = xp.empty(out.shape, out.dtype)
-        dense = [xp.ascontiguousarray(each) for each in inputs]
-        return cls(sizes, sizes[1] * sizes[2], sizes[2], dense, out)
+            out = namespace(out).empty(out.shape, out.dtype)
+        return cls(sizes, sizes[1] * sizes[2], sizes[2], list(map(dense, inputs)), out)
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.layout import Layout, Shape
-from tensorop_cli.native.aligned import aligned_empty
+from tensorop_cli.native.aligned import aligned_empty, start_of
 from tensorop_cli.tensors.tensor import HostArray, Storage, Tensor
 
 # Rows a power of two apart share a cache set, which holds only so many of them.
@@ -25,6 +25,9 @@ class MemoryStorage(Storage):
         strides = [stride * itemsize for stride in layout.strides]
         offset = layout.offset * itemsize
         return np.ndarray(layout.shape, self.elements.dtype, self.elements, offset, strides)
+
+    def address(self, layout: Layout) -> int:
+        return start_of(self.elements) + layout.offset * self.elements.itemsize
 
     def read(self, layout: Layout, out: HostArray) -> None:
         copy_array(self.resident(layout), out)

@@ -35,6 +35,11 @@ class Storage(ABC):
     def write(self, layout: Layout, values: HostArray) -> None:
         """Store `values`, which have the layout's shape."""
 
+    def load(self, layout: Layout) -> HostArray:
+        out = np.empty(layout.shape, layout.dtype.carrier)
+        self.read(layout, out)
+        return out
+
     def fetch(self) -> None:  # noqa: B027
         """Wait for data that comes slowly, as from a pipe, in the thread that handles signals.
 
@@ -44,6 +49,10 @@ class Storage(ABC):
     def resident(self, layout: Layout) -> Any | None:
         """The elements as an array that shares memory with the storage, if it is in memory."""
         return None
+
+    def address(self, layout: Layout) -> int:
+        """Of the first element, if it is in the host's memory, and otherwise 0."""
+        return 0
 
     def can_address(self, layout: Layout) -> bool:
         """Whether tiles of this layout can be read and written without a dense copy."""
@@ -66,6 +75,4 @@ class Tensor(NamedTuple):
 
     def load(self) -> HostArray:
         """All the values, in a new array. For tiles and small tensors."""
-        out = np.empty(self.layout.shape, self.layout.dtype.carrier)
-        self.storage.read(self.layout, out)
-        return out
+        return self.storage.load(self.layout)

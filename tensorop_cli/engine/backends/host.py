@@ -28,7 +28,7 @@ _ARRAY_TILE_ELEMENTS = 1 << 16
 # In memory, the kernels manage the cache themselves: tiles only share the work out.
 # They are cut smaller only so that Ctrl-C stops a job soon.
 _RESIDENT_TILE_BYTES = 128 << 20
-_CORES = os.cpu_count() or 1
+CORES = os.cpu_count() or 1
 
 
 class HostBackend:
@@ -48,8 +48,8 @@ class HostBackend:
     def tile_elements(self, elements: int, itemsize: int, in_memory: bool) -> int:
         if self.kernel == "array":
             return _ARRAY_TILE_ELEMENTS
-        rounds = -(-elements * itemsize // (_RESIDENT_TILE_BYTES * _CORES))
-        shared_out = -(-elements // (rounds * _CORES)) if in_memory else 0
+        rounds = -(-elements * itemsize // (_RESIDENT_TILE_BYTES * CORES))
+        shared_out = -(-elements // (rounds * CORES)) if in_memory else 0
         return max(_STREAMED_TILE_BYTES // itemsize, shared_out)
 
     def workspace(self, far_output: bool) -> "HostWorkspace":

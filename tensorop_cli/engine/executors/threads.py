@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
 from tensorop_cli.engine.backends.interface import Backend
 from tensorop_cli.engine.blas import one_blas_thread
+from tensorop_cli.engine.executors.pool import in_another_thread
 from tensorop_cli.engine.work import Work
 from tensorop_cli.engine.worker import BoundPass, TileResult, TileTask, Worker
 
@@ -52,30 +54,42 @@ class _TaskQueue:
         self._bound, self._tasks, self._consume = bound, iter(tasks), consume
         self._turn = threading.Condition()
         self._waiting: dict[int, TileResult] = {}
-        self._issued = self._consumed = 0
+        self._issued = self._consumed = self._helping = 0
+        self._closed = False
         self._failures: list[BaseException] = []
 
     def run(self, workers: Sequence[Worker]) -> None:
         window = _TILES_AHEAD_PER_WORKER * len(workers)
-        threads = []
         try:
             for worker in workers[1:]:
-                threads.append(threading.Thread(target=self._work, args=(worker, window)))
-                threads[-1].start()
+                in_another_thread(partial(self._help, worker, window))
             self._work(workers[0], window)
-            for thread in threads:
-                thread.join()
+            self._close()
         except BaseException as failure:
-            # No thread may outlive the files that it writes, so Ctrl-C waits for their tiles.
+            # No tile may outlive the files that it writes, so Ctrl-C waits for those begun.
             self._fail(failure)
-            for thread in filter(threading.Thread.is_alive, threads):
-                thread.join()
+            self._close()
         try:
             if self._failures:
                 raise self._failures[0]
         finally:
             # A failure's frames hold this queue, and that cycle would keep the workers' buffers.
             self._failures.clear()
+
+    def _help(self, worker: Worker, window: int) -> None:
+        with self._turn:
+            if self._closed:
+                return
+            self._helping += 1
+        self._work(worker, window)
+        with self._turn:
+            self._helping -= 1
+            self._turn.notify_all()
+
+    def _close(self) -> None:
+        with self._turn:
+            self._closed = True
+            self._turn.wait_for(lambda: not self._helping)
 
     def _work(self, worker: Worker, window: int) -> None:
         try:

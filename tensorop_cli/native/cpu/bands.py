@@ -3,13 +3,10 @@
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
 
-import numpy as np
-
-from tensorop_cli.core.arrays import Array
-from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.arrays import Array, dense
+from tensorop_cli.core.dtypes import FLOAT64, DType
 from tensorop_cli.native.aligned import start_of
 from tensorop_cli.native.cpu.device import CpuDevice, address
-from tensorop_cli.native.cpu.library import function
 from tensorop_cli.native.device import TYPE_CODES
 from tensorop_cli.native.lines import Lines
 
@@ -31,6 +28,9 @@ class BandKernel:
     def __init__(self, device: CpuDevice, dtype: DType) -> None:
         self.device, self.dtype = device, dtype
 
+    def doubles(self, count: int) -> Array:
+        return self.device.empty((count,), FLOAT64)
+
     def call(
         self,
         name: str,
@@ -44,11 +44,11 @@ class BandKernel:
         given = bool(per_line) and lines.out is not None
         x, dy, *_ = (*map(start_of, lines.inputs), None)
         out = None if lines.out is None else start_of(lines.out)
-        per_line = tuple(map(np.ascontiguousarray, per_line))
+        per_line = tuple(map(dense, per_line))
         first, second, *_ = (*map(address, per_line), None, None)
         job = _Job(
             *(TYPE_CODES[self.dtype], *lines.sizes, lines.block_stride, lines.row_stride),
             *(self.device.streaming, variant, given, number, x, dy, out, first, second),
             *(address(scratch), 0 if scratch is None else scratch.size),
         )
-        function(self.device.name, name, None, c_void_p)(ctypes.addressof(job))
+        self.device.call(name, job)

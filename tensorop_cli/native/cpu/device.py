@@ -1,17 +1,22 @@
 """One build of the compiled core. ctypes releases the GIL while its functions run."""
 
-from ctypes import c_double, c_int, c_int64, c_void_p
+from ctypes import Structure, addressof, c_int, c_void_p
 
 from tensorop_cli.core.arrays import Array
 from tensorop_cli.core.dtypes import DType
+from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.scaled import ORDINARY_EXPONENT
-from tensorop_cli.native.aligned import start_of
+from tensorop_cli.native.aligned import aligned_empty, start_of
 from tensorop_cli.native.cpu.library import function
+from tensorop_cli.native.cpu.steps import Conversion, Range
 from tensorop_cli.native.device import TYPE_CODES, Device
 
 
 class CpuDevice(Device):
-    """`streaming` writes results past the cache, which pays when they will not be read soon."""
+    """`streaming` writes results past the cache, which pays when they will not be read soon.
+
+    Kernels call and allocate only through it, so that their work can be recorded.
+    """
 
     kind = "cpu"
 
@@ -19,21 +24,26 @@ class CpuDevice(Device):
         self.name = build
         self.streaming = streaming
 
+    def call(self, name: str, arguments: Structure) -> None:
+        function(self.name, name, None, c_void_p)(addressof(arguments))
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return aligned_empty(shape, dtype.carrier)
+
     def is_ordinary(self, values: Array) -> bool:
-        test = function(self.name, "is_ordinary", c_int, c_void_p, c_int64, c_double)
-        return bool(test(address(values), values.size, 2.0**ORDINARY_EXPONENT))
+        arguments = ordinary_range(values)
+        return bool(function(self.name, "is_ordinary", c_int, c_void_p)(addressof(arguments)))
 
     def convert(self, source: Array, dtype: DType, target: Array, target_dtype: DType) -> None:
         if dtype not in TYPE_CODES or target_dtype not in TYPE_CODES:
             super().convert(source, dtype, target, target_dtype)
             return
-        function(self.name, "convert", None, c_int64, c_void_p, c_int64, c_void_p, c_int64)(
-            TYPE_CODES[dtype],
-            address(source),
-            TYPE_CODES[target_dtype],
-            address(target),
-            source.size,
-        )
+        codes = TYPE_CODES[dtype], TYPE_CODES[target_dtype]
+        self.call("convert", Conversion(*codes, source.size, address(source), address(target)))
+
+
+def ordinary_range(values: Array) -> Range:
+    return Range(values.size, 2.0**ORDINARY_EXPONENT, address(values))
 
 
 def address(array: Array | None) -> int | None:

@@ -1,4 +1,5 @@
-// The C functions that each family's kernels/cpu.py calls. Each instruction set's file includes this last.
+// The C functions that each family's kernels/cpu.py calls. Each takes one struct of 8-byte fields,
+// so that a program can hold any of them. Each instruction set's file includes this last.
 #pragma once
 
 #include <cfenv>
@@ -9,6 +10,7 @@
 #include "norms.h"
 #include "runs.h"
 #include "softmax.h"
+#include "steps.h"
 
 namespace {
 
@@ -40,13 +42,11 @@ EXPORT void tensorop_backward(const Tile* tile) {
     with_walker(*tile, [](const auto& walker) { walker.backward(); });
 }
 
-EXPORT void tensorop_power_sums(int64_t dtype, const void* x, int64_t before, int64_t reduced,
-                                int64_t after, int64_t block_stride, int64_t row_stride, double p,
-                                double* totals, double* scales) {
-    with_type(dtype, [&](auto element) {
+EXPORT void tensorop_power_sums(const PowersJob* job) {
+    with_type(job->dtype, [j = *job](auto element) {
         using T = decltype(element);
-        Norms<T> norms{(const T*)x, before, reduced, after, block_stride, row_stride};
-        norms.power_sums(p, totals, scales);
+        Norms<T> norms{(const T*)j.x, j.before, j.reduced, j.after, j.block_stride, j.row_stride};
+        norms.power_sums(j.p, j.totals, j.scales);
     });
 }
 
@@ -62,16 +62,23 @@ EXPORT void tensorop_normalize(const LinesJob* job) {
     with_type(job->dtype, [&](auto element) { normalize_lines<decltype(element)>(*job); });
 }
 
-EXPORT void tensorop_convert(int64_t dtype, const void* source, int64_t target_dtype, void* target,
-                             int64_t n) {
-    with_type(dtype, [&](auto from) {
-        with_type(target_dtype, [&](auto to) {
-            each(0, n, [&](int64_t i, auto span) INLINED {
-                store((decltype(to)*)target + i, load((const decltype(from)*)source + i, span),
-                      span);
-            });
+EXPORT void tensorop_convert(const Conversion* c) {
+    with_type(c->dtype, [&](auto from) {
+        with_type(c->target_dtype, [&](auto to) {
+            convert((const decltype(from)*)c->source, (decltype(to)*)c->target, c->n);
         });
     });
+}
+
+EXPORT void tensorop_copy(const Copy* job) { copy(*job); }
+
+EXPORT void tensorop_compute(const Elementwise* job) { compute(*job); }
+
+EXPORT int tensorop_is_ordinary(const Range* range) { return is_ordinary(*range); }
+
+// For a program, which stops at an overflow and leaves the job to the workers.
+EXPORT void tensorop_require_ordinary(const Range* range) {
+    if (!is_ordinary(*range)) std::feraiseexcept(FE_OVERFLOW);
 }
 
 // Whether this thread has overflowed since the last call.
@@ -79,14 +86,4 @@ EXPORT int tensorop_take_overflow() {
     if (!std::fetestexcept(FE_OVERFLOW)) return 0;
     std::feclearexcept(FE_OVERFLOW);
     return 1;
-}
-
-// Whether every finite non-zero magnitude lies from 1 / limit to limit.
-EXPORT int tensorop_is_ordinary(const double* values, int64_t n, double limit) {
-    int64_t outside = 0;
-    for (int64_t i = 0; i < n; i++) {
-        double m = std::fabs(values[i]);
-        outside |= ((m < 1 / limit) & (m > 0)) | ((m > limit) & (m < INFINITY));
-    }
-    return !outside;
 }

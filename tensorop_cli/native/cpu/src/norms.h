@@ -4,6 +4,14 @@
 #include "loops.h"
 #include "powers.h"
 
+// Mirrors `_Job` in ops/pnorm/kernels/cpu.py.
+struct PowersJob {
+    int64_t dtype, before, reduced, after, block_stride, row_stride;
+    double p;
+    const void* x;
+    double *totals, *scales;
+};
+
 namespace {
 
 // Magnitudes order as their bit patterns do, with NaN above infinity, so extremes are integer

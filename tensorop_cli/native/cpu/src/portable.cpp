@@ -1,5 +1,5 @@
 // The kernels for any CPU, on 16-byte vectors: NEON on Arm, SSE2 on x86. Being safe to load
-// anywhere, this build also says which of the others can run.
+// anywhere, this build also says which of the others can run, and holds the threads.
 #if defined(__aarch64__)
 #include <arm_neon.h>
 #elif defined(__x86_64__)
@@ -87,6 +87,7 @@ INLINE void finish_stores() {}
 
 #include "entry_points.h"
 #include "file_runs.h"
+#include "programs.h"
 
 #if defined(__x86_64__)
 EXPORT int tensorop_runs_avx2() {

@@ -1,14 +1,10 @@
 """The normalisations on the compiled core."""
 
-from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
-
-import numpy as np
+from ctypes import Structure, c_double, c_int64, c_void_p
 
 from tensorop_cli.core.arrays import Array
-from tensorop_cli.core.dtypes import DType
-from tensorop_cli.native.aligned import aligned_empty
+from tensorop_cli.core.dtypes import FLOAT32, FLOAT64, DType
 from tensorop_cli.native.cpu.device import CpuDevice, address
-from tensorop_cli.native.cpu.library import function
 from tensorop_cli.native.device import TYPE_CODES
 from tensorop_cli.ops.normalise.kernels.interface import (
     NO_SKIP,
@@ -43,9 +39,6 @@ class _Tile(Structure):
     )
 
 
-_TILE_POINTER = POINTER(_Tile)
-
-
 class CpuNormalise:
     dtypes = TYPE_CODES
     rescales = False
@@ -54,7 +47,7 @@ class CpuNormalise:
         self.device, self._code = device, TYPE_CODES[dtype]
 
     def moments(self, x: Array, centred: bool, skip: SkipTiles = NO_SKIP) -> Moments:
-        shift, offset, m2 = np.empty((3, x.shape[0], x.shape[2]))
+        shift, offset, m2 = self._per_unit(x, 3)
         arrays = {"residual": skip.residual, "shift": shift, "offset": offset, "m2": m2}
         self._run("moments", RowFormula(0.0, centred), x, **arrays)
         return Moments(unit_size(x), shift, offset, m2)
@@ -82,7 +75,7 @@ class CpuNormalise:
         affine: AffineGradients,
         skip: SkipTiles = NO_SKIP,
     ) -> GradientSums:
-        g, gh = np.empty((2, x.shape[0], x.shape[2]))
+        g, gh = self._per_unit(x, 2)
         arrays = frame_arrays(frame) | _zeroed(affine) | {"sum_g": g, "sum_gh": gh} | skip._asdict()
         self._run("gradient_sums", RowFormula(0.0, True), x, dy=dy, weight=weight, **arrays)
         return GradientSums(unit_size(x), g, gh)
@@ -105,6 +98,9 @@ class CpuNormalise:
         else:
             self._run("backward", how, x, sums.elements, **arrays, sum_g=sums.g, sum_gh=sums.gh)
 
+    def _per_unit(self, x: Array, count: int) -> list[Array]:
+        return [self.device.empty((x.shape[0], x.shape[2]), FLOAT64) for _ in range(count)]
+
     def _run(
         self, name: str, how: RowFormula, x: Array, elements: int = 0, /, **arrays: Array | None
     ) -> None:
@@ -115,10 +111,10 @@ class CpuNormalise:
         _, pixels, groups, channels, _ = x.shape
         if pixels > 1 or "dweight" in given or "dbias" in given:
             rows = SCRATCH_ROWS if pixels > 1 else 4
-            given["scratch"] = aligned_empty((rows, groups, channels), "float64")
+            given["scratch"] = self.device.empty((rows, groups, channels), FLOAT64)
             given["scratch"].fill(0.0)
         if x.itemsize == 2:
-            given["singles"] = aligned_empty((SINGLES_ROWS, groups, channels), "float32")
+            given["singles"] = self.device.empty((SINGLES_ROWS, groups, channels), FLOAT32)
         tile = _Tile(
             self._code,
             *x.shape,
@@ -129,7 +125,7 @@ class CpuNormalise:
             address(x),
             **{name: address(array) for name, array in given.items()},
         )
-        function(self.device.name, name, None, _TILE_POINTER)(tile)
+        self.device.call(name, tile)
 
 
 def _zeroed(affine: AffineGradients) -> dict[str, Array]:

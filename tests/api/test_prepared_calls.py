@@ -1,4 +1,4 @@
-"""A remembered call gives what the same call gives the first time that it is made."""
+"""A prepared call gives what the same call gives the first time that it is made."""
 
 import gc
 import warnings
@@ -11,9 +11,9 @@ import oracle
 import pytest
 
 from tensorop_cli import InputError
-from tensorop_cli.api import functions
+from tensorop_cli.api import calls as api_calls
+from tensorop_cli.api.calls import MOST_PREPARED
 from tensorop_cli.api.functions import function_for
-from tensorop_cli.api.repeats import MOST_REMEMBERED
 from tensorop_cli.jobs import inference
 from tensorop_cli.ops import OPS
 
@@ -24,11 +24,16 @@ W = RANDOM.normal(size=8).astype(np.float32)
 
 
 @pytest.fixture
-def whole_runs(monkeypatch):
-    """The jobs that took the whole path."""
-    jobs, run_op = [], functions.run_op
-    monkeypatch.setattr(functions, "run_op", lambda job: jobs.append(job.command) or run_op(job))
-    return jobs
+def prepared(monkeypatch):
+    """The ops of the jobs that were prepared."""
+    names, prepare = [], api_calls.PreparedJob
+
+    def counted(step, *rest):
+        names.append(step.op.name)
+        return prepare(step, *rest)
+
+    monkeypatch.setattr(api_calls, "PreparedJob", counted)
+    return names
 
 
 def described(array):
@@ -61,7 +66,7 @@ def seen_first(name, x, keywords):
 @pytest.mark.parametrize(
     "name", [name for name, op in OPS.items() if not (op.layout_only or op.formula)]
 )
-def test_every_sample_gives_the_same_bits(name, dtype, whole_runs):
+def test_every_sample_gives_the_same_bits(name, dtype, prepared):
     function, random, spared = function_for(OPS[name]), np.random.default_rng(1), 0
     positive = {side.name for side in OPS[name].inputs if side.non_negative}
 
@@ -75,9 +80,9 @@ def test_every_sample_gives_the_same_bits(name, dtype, whole_runs):
         seen(function, *draw(sample))
         x, keywords = draw(sample)
         want = seen_first(name, x, keywords)
-        whole_runs.clear()
+        prepared.clear()
         assert seen(function, x, keywords) == want
-        spared += not whole_runs
+        spared += not prepared
     assert spared
 
 
@@ -123,7 +128,7 @@ def test_a_call_is_not_taken_for_a_similar_one(name):
 @pytest.mark.parametrize("dtype", FLOATS[:3])
 @pytest.mark.parametrize("name", ["layernorm", "norm"])
 @pytest.mark.parametrize("source", [None, np.float64])
-def test_a_remembered_call_warns_of_an_overflow(name, dtype, source):
+def test_a_prepared_call_warns_of_an_overflow(name, dtype, source):
     function, largest = function_for(OPS[name]), float(ml_dtypes.finfo(dtype).max)
 
     def call(size):
@@ -144,22 +149,38 @@ def test_a_list_that_is_changed_between_calls():
     assert layernorm(X, normalized_shape=shape).mean.size == 1
 
 
-def test_torch_tensors(whole_runs):
+def test_torch_tensors(prepared):
     torch = pytest.importorskip("torch")
     x, w, layernorm = torch.tensor(X), torch.tensor(W), function_for(OPS["layernorm"])
     quick = [(each, {"weight": torch.nn.Parameter(w)}) for each in (x, x.half(), x.bfloat16())]
     quick += [(X, {"weight": w}), (x, {"weight": W})]
-    others = (x.T, x.to_sparse(), x.to("meta"), x._neg_view(), x.bfloat16()._neg_view())
+    quick += [(x.T, {"weight": w}), (x[1:5], {"weight": w}), (x[2:6], {"weight": w})]
+    others = (x.to_sparse(), x.to("meta"), x._neg_view(), x.bfloat16()._neg_view())
     others += (x.bfloat16().view(torch.int16),)
     calls = quick + [(each, {"weight": w}) for each in others]
     wanted = [seen_first("layernorm", *call) for call in calls]
     assert [seen(layernorm, *call) for call in 2 * calls] == 2 * wanted
-    whole_runs.clear()
+    prepared.clear()
     assert [seen(layernorm, *call) for call in quick] == wanted[: len(quick)]
-    assert not whole_runs
+    assert not prepared
 
 
-def test_threads_share_a_remembered_call():
+def test_out_is_checked_at_every_call(prepared):
+    layernorm, want = function_for(OPS["layernorm"]), oracle.expect("layernorm", X, weight=W)["y"]
+    layernorm(DY, weight=W, out=np.empty_like(X))
+    x, memory, read_only = X.copy(), np.empty((12, 8), np.float32), np.empty_like(X)
+    memory[:8], read_only.flags.writeable = X, False
+    pairs = [(X, np.empty_like(X)), (X, np.empty_like(X).T), (x, x), (memory[:8], memory[4:])]
+    for given, out in pairs:
+        assert layernorm(given, weight=W, out=out).y is out
+        oracle.assert_accurate(out, want)
+    for out, complaint in [(read_only, "read-only"), (X[:4].copy(), "and the result is")]:
+        with pytest.raises(InputError, match=complaint):
+            layernorm(X, weight=W, out=out)
+    assert prepared == ["layernorm"]
+
+
+def test_threads_share_a_prepared_call():
     layernorm = function_for(OPS["layernorm"])
     inputs = np.random.default_rng(2).normal(size=(200, 16, 768)).astype(np.float16)
     with ThreadPoolExecutor(4) as pool:
@@ -168,14 +189,14 @@ def test_threads_share_a_remembered_call():
         oracle.assert_accurate(y, oracle.expect("layernorm", x, weight=x[0])["y"])
 
 
-def test_no_array_is_kept_and_old_calls_are_forgotten(whole_runs):
+def test_no_array_is_kept_and_old_calls_are_forgotten(prepared):
     softmax, x = function_for(OPS["softmax"]), X.copy()
     alive = [weakref.ref(each) for each in (x, softmax(x).base, softmax(x).base)]
     del x
     gc.collect()
     assert [each() for each in alive] == [None] * 3
-    for width in range(1, MOST_REMEMBERED + 1):
+    for width in range(1, MOST_PREPARED + 1):
         softmax(np.ones(width))
-    whole_runs.clear()
+    prepared.clear()
     softmax(X), softmax(X)
-    assert whole_runs == ["softmax"]
+    assert prepared == ["softmax"]

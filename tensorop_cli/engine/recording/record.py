@@ -1,0 +1,94 @@
+"""Running a chain of steps on placeholders, which gives its program."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from tensorop_cli.core.layout import Layout
+from tensorop_cli.engine.backends.host import CORES, HostBackend
+from tensorop_cli.engine.backends.interface import Workspace
+from tensorop_cli.engine.chain import Link, run_chain
+from tensorop_cli.engine.executors.threads import Executor
+from tensorop_cli.engine.plan import Plan
+from tensorop_cli.engine.recording.backend import RecordingBackend, RecordingExecutor
+from tensorop_cli.engine.run_work import Destination
+from tensorop_cli.engine.runtime import Runtime
+from tensorop_cli.engine.settings import Settings
+from tensorop_cli.engine.work import Work
+from tensorop_cli.native.cpu.program import (
+    FIRST_GIVEN,
+    OWN,
+    SHARED,
+    NotRecordable,
+    TileProgram,
+    place_in,
+)
+from tensorop_cli.tensors.tensor import Tensor
+
+# Ctrl-C waits for a program. Past these limits, Python between tiles also costs little.
+_MOST_BYTES = 1 << 30
+_MOST_TILES = 8 * CORES + 16
+_MOST_ARRAYS = 200
+
+
+class RecordedChain(NamedTuple):
+    program: TileProgram
+    """It takes x, each step's side inputs, and the last step's outputs, which are dense."""
+    runtime: Runtime
+    """What recording it counted: plans, kernels and bytes."""
+
+
+def record(
+    links: Sequence[Link], inputs: Sequence[Mapping[str, Layout]], settings: Settings
+) -> RecordedChain | None:
+    """None unless compiled code can do all the work.
+
+    `inputs` stand for each link's sides. Those of the first begin with x.
+    """
+    layouts = [each for group in (*inputs, links[-1].outputs) for each in group.values()]
+    if settings.backend != "numpy" or len(layouts) > _MOST_ARRAYS:
+        return None
+    build = HostBackend(settings.kernel).kernel
+    if build == "array" or any(link.work and link.work.code for link in links):
+        return None
+    if not all(0 < layout.nbytes <= _MOST_BYTES for layout in layouts):
+        return None
+    recorder, regions = RecordingBackend(build), count(FIRST_GIVEN)
+
+    *sides, outputs = (
+        {name: recorder.tensor_at(place_in(next(regions), 0), each) for name, each in group.items()}
+        for group in (*inputs, links[-1].outputs)
+    )
+    x = sides[0].pop("x")
+    links = [link._replace(sides=own) for link, own in zip(links, sides, strict=True)]
+    destinations = {name: Destination.of(tensor) for name, tensor in outputs.items()}
+    try:
+        with _RecordingRuntime(settings, recorder) as runtime:
+            run_chain(x, links, destinations, runtime)
+    except NotRecordable:
+        return None
+    threads = max(plan.workers for plan in runtime.plans)
+    shared, own = recorder.scratch_bytes[SHARED], recorder.scratch_bytes[OWN]
+    if runtime.warnings or shared + threads * own > settings.memory:
+        return None
+    stages = [tiles for tiles in recorder.stages if any(tiles)]
+    return RecordedChain(TileProgram(stages, len(layouts), threads, shared, own), runtime)
+
+
+def run_program(program: TileProgram | None, tensors: Sequence[Tensor]) -> bool:
+    """False if workers must do the job."""
+    return program is not None and program.run([t.storage.address(t.layout) for t in tensors])
+
+
+class _RecordingRuntime(Runtime):
+    def __init__(self, settings: Settings, recorder: RecordingBackend) -> None:
+        super().__init__(settings, in_memory=True)
+        self.backend = self._recorder = recorder
+
+    def executor(self, work: Work, plan: Plan, far_output: bool) -> Executor:
+        if plan.tiles > _MOST_TILES:
+            raise NotRecordable("there are too many tiles")
+        return RecordingExecutor(self._recorder, work, plan.workers, far_output)
+
+    def between_tiles(self) -> Workspace:
+        return self._recorder.workspace(far_output=False)
