@@ -64,12 +64,16 @@ template <class Lanes> INLINE Lanes below_all() {
 
 // -infinity in the lanes past the span.
 template <class Lanes> INLINE Lanes lowered_past(Lanes v, Whole) { return v; }
-INLINE Floats lowered_past(Floats v, Part part) {
+INLINE Floats filled_past(Floats v, Part part, float value) {
     Floats index;
     for (int lane = 0; lane < LANES; lane++) index[lane] = lane;
-    return index < float(part.lanes) ? v : spread(-INFINITY);
+    return index < float(part.lanes) ? v : spread(value);
 }
+INLINE Floats lowered_past(Floats v, Part part) { return filled_past(v, part, -INFINITY); }
 INLINE Vec lowered_past(Vec v, Part part) { return v + widen(lowered_past(Floats{}, part)); }
+
+INLINE Floats within(Floats v, Whole) { return v; }
+INLINE Floats within(Floats v, Part part) { return filled_past(v, part, 0); }
 
 // A float32 result that stands unless it overflowed on the way, or is NaN.
 INLINE Estimate if_finite(Floats value) {
@@ -98,6 +102,9 @@ struct RowBand {
     template <class T> INLINE void maxima(const T* x, double* out) const {
         using Lanes = decltype(load_exactly(x, Whole{}));
         for (int64_t line = 0; line < lines; line++, x += stride) {
+            if constexpr (IS_HALF<T>) {
+                if (length >= 2 * LANES && (out[line] = largest_unless_negative(x)) >= 0) continue;
+            }
             Lanes even = below_all<Lanes>(), odd = even;
             int64_t i = 0;
             for (; i + 2 * LANES <= length; i += 2 * LANES) {
@@ -111,12 +118,38 @@ struct RowBand {
         }
     }
 
+    // Values from 0 up order as their bits do, so halves need no widening.
+    template <class T> INLINE double largest_unless_negative(const T* x) const {
+        typedef int16_t Bits __attribute__((vector_size(TENSOROP_REGISTER_BYTES)));
+        Bits largest = load_register<Bits>(x + length - 2 * LANES);
+        for (int64_t i = 0; i + 2 * LANES < length; i += 2 * LANES) {
+            largest = larger(load_register<Bits>(x + i), largest);
+        }
+        T lanes[LANES];
+        store_register(lanes, high_halves((Words)larger(largest, (Bits)((Words)largest << 16))));
+        return largest_lane(load_singles(lanes, Whole{}));
+    }
+
+    // Terms that come as Floats must have one sign. Their sum errs by 2^-20 at most.
     template <class T, class F> INLINE void sums(double* out, F term) const {
         for (int64_t line = 0; line < lines; line++) {
-            out[line] = sum_run<1>(length, [&](int64_t i, auto span, Vec* sums) INLINED {
-                            Vec terms = term(line * stride + i, span, of_line(line));
-                            sums[0] = added(within(terms, span), sums[0]);
-                        }).of[0];
+            auto at = [&](int64_t i, auto span) INLINED {
+                return within(term(line * stride + i, span, of_line(line)), span);
+            };
+            if constexpr (std::is_same_v<decltype(at(0, Whole{})), Floats>) {
+                Vec total{};
+                for (int64_t first = 0; first < length; first += 16 * LANES) {
+                    Floats sum{};
+                    each(first, smaller(first + 16 * LANES, length),
+                         [&](int64_t i, auto span) INLINED { sum += at(i, span); });
+                    total += widen(sum);
+                }
+                out[line] = sum_lanes(total);
+            } else {
+                out[line] = sum_run<1>(length, [&](int64_t i, auto span, Vec* sums) INLINED {
+                                sums[0] = added(at(i, span), sums[0]);
+                            }).of[0];
+            }
         }
     }
 
@@ -163,7 +196,7 @@ struct ColumnBand {
     template <class T, class F> INLINE void sums(double* out, F term) const {
         sum_columns<T, 1>(length, lines, stride, {out}, [&](int64_t c, auto span) INLINED {
             return [=](int64_t i, int64_t, Vec* sums)
-                       INLINED { sums[0] += term(i, span, of_lines(c, span)); };
+                       INLINED { sums[0] += widen(term(i, span, of_lines(c, span))); };
         });
     }
 

@@ -1,4 +1,4 @@
-// The C functions that each family's kernels/cpu.py calls. Each takes one struct of 8-byte fields,
+// The C functions that each family's kernels/cpu.py calls. Each takes a struct of 8-byte fields,
 // so that a program can hold any of them. Each instruction set's file includes this last.
 #pragma once
 

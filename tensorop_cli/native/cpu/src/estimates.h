@@ -27,6 +27,13 @@ INLINE float single(double value, double largest = 0x1p60) {
     return size <= largest && (size >= 0x1p-60 || size == 0) ? float(value) : NAN;
 }
 
+INLINE Floats single(Vec values, double largest = 0x1p60) {
+    return narrow(both(values, [=](Doubles value) INLINED {
+        const Doubles size = value < 0 ? -value : value;
+        return (size <= largest) & ((size >= 0x1p-60) | (size == 0)) ? value : Doubles{} + NAN;
+    }));
+}
+
 template <class T> INLINE float cancellation_floor(float term) {
     return std::fabs(term) * CANCELLATION<T>;
 }

@@ -75,9 +75,12 @@ INLINE double largest_lane(Vec v) {
     return largest;
 }
 
+// The polynomial of its degree that is nearest to 2^x from -1/2 to 1/2, and is 1 at 0.
+constexpr double BEST_QUARTIC[] = {1, 0x1.62e12cp-1, 0x1.ec0378p-3, 0x1.c9fc46p-5, 0x1.3a02cep-7};
+
 // exp(scale * x), for a positive scale and scale * x below 750 (100 for Floats). It is exactly 1
-// at 0, and 0 at -infinity. The series of Floats errs by 2^-22, the quick one by 2^-31, and the
-// full one by a few roundings.
+// at 0, and 0 at -infinity. The quick series errs by 2^-31, and the full one by a few roundings.
+// For Floats they err by 2^-18 and 2^-22.
 struct Exponential {
     double rate, lowest;
     float single_rate, single_lowest;
@@ -98,14 +101,15 @@ struct Exponential {
         });
     }
 
-    template <int> INLINE Floats of(Floats x) const {
+    template <int TERMS> INLINE Floats of(Floats x) const {
         constexpr auto series = exp_series<7>();
+        constexpr int last = TERMS == QUICK_EXP_TERMS ? 4 : 6;
+        const double* factors = last == 4 ? BEST_QUARTIC : series.coefficients;
         const Floats held = larger(spread(single_lowest), x);
         Floats power = fused(held, spread(single_rate), spread(0x1.8p23f)) - 0x1.8p23f;
-        Floats rest = fused(held, spread(single_rate), -power),
-               sum = spread(series.coefficients[6]);
+        Floats rest = fused(held, spread(single_rate), -power), sum = spread(factors[last]);
 #pragma GCC unroll 8
-        for (int k = 5; k >= 0; k--) sum = fused(sum, rest, spread(series.coefficients[k]));
+        for (int k = last - 1; k >= 0; k--) sum = fused(sum, rest, spread(factors[k]));
         return raised(sum, power);
     }
 };

@@ -15,9 +15,10 @@ struct Program {
 
 namespace {
 
-constexpr int OWN = 1, SHARED = 2, FIRST_GIVEN = 3, REGION_SHIFT = 56, MOST_ARGUMENTS = 64;
+constexpr int OWN = 1, FIRST_GIVEN = 3, REGION_SHIFT = 56, MOST_ARGUMENTS = 64;
 
-// The tiles of a stage do not depend on one another.
+// The tiles of a stage do not depend on one another. `scratch` holds the shared region, each
+// thread's own, and then a flag for each tile.
 struct Stage final : Task {
     const Program& program;
     char* const* given;
@@ -64,9 +65,10 @@ struct Stage final : Task {
     }
 
     uintptr_t address(uint64_t place, int thread) const {
+        // Rounded, since an offset may be negative.
         const uint64_t region = (place + (1ull << (REGION_SHIFT - 1))) >> REGION_SHIFT;
-        const char* own = scratch + program.shared_bytes + thread * program.own_bytes;
-        const char* start = region == OWN ? own : region == SHARED ? scratch : given[region - FIRST_GIVEN];
+        const char* start = region >= FIRST_GIVEN ? given[region - FIRST_GIVEN] : scratch;
+        if (region == OWN) start += program.shared_bytes + thread * program.own_bytes;
         return (uintptr_t)start + (place - (region << REGION_SHIFT));
     }
 };

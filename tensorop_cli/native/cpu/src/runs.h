@@ -96,11 +96,13 @@ template <class T, bool ADDED> class Runs {
 
     void narrow_affine() const {
         if (!IS_HALF<T> || t.plane > 1) return;
-        for (int64_t c = 0; c < width; c++) {
-            singles(WEIGHT)[c] = t.weight ? single(t.weight[c], LARGEST_WEIGHT) : 1;
-            singles(BIAS)[c] = t.bias ? single(t.bias[c]) : -0.0f;
-            singles(FLOOR)[c] = cancellation_floor<T>(singles(BIAS)[c]);
-        }
+        each(0, width, [&](int64_t c, auto span) INLINED {
+            Floats weight = t.weight ? single(load(t.weight + c, span), LARGEST_WEIGHT) : spread(1);
+            Floats bias = t.bias ? single(load(t.bias + c, span)) : -Floats{};
+            store_raw(singles(WEIGHT) + c, weight, span);
+            store_raw(singles(BIAS) + c, bias, span);
+            store_raw(singles(FLOOR) + c, magnitude(bias) * CANCELLATION<T>, span);
+        });
     }
 
     INLINE void find_frames(int64_t first, int64_t count, Frame* frames) const {

@@ -74,7 +74,9 @@ NOINLINE void softmax_band(const LinesJob& job, const Band band, const Exponenti
             if constexpr (Band::ARE_RUNS) band.fetch_next(x + i);
             auto value = term(i, span, at);
             if (keeps) store(kept + i, value, span);
-            return widen(value);
+            // A logarithm near 0 needs every digit of the sum.
+            if constexpr (LOG) return widen(value);
+            else return value;
         });
         bool is_lost = false;
         for (int64_t l = 0; l < lines; l++) is_lost |= (rest.wide[l] -= 1) < SMALL_REST<T>;
@@ -111,6 +113,9 @@ NOINLINE void softmax_band(const LinesJob& job, const Band band, const Exponenti
                 return if_in_range<T>(fused(apart, spread(scale), at(last.narrow)));
             });
     } else {
+        // A line whose sum is a number has no NaN.
+        bool is_safe = true;
+        for (int64_t l = 0; l < lines; l++) is_safe &= last.wide[l] == last.wide[l];
         auto write = [&](auto term_at) INLINED {
             auto result = [=, factors = last.as<T>()](int64_t i, auto span, auto at)
                               INLINED { return term_at(i, span, at) * at(factors); };
@@ -119,7 +124,7 @@ NOINLINE void softmax_band(const LinesJob& job, const Band band, const Exponenti
                 [=](int64_t i, auto span, auto at) INLINED { return widen(result(i, span, at)); },
                 [=](int64_t i, auto span, auto at) INLINED {
                     auto value = result(i, span, at);
-                    return Estimate{value, all_at_least(value, Floats{})};
+                    return Estimate{value, is_safe || all_at_least(value, Floats{})};
                 });
         };
         if (!keeps) return write(term);
@@ -191,7 +196,7 @@ NOINLINE void softmax_backward_band(const LinesJob& job, const Band band, int64_
                     TENSOROP_REGISTER_BYTES > 16 ? 0.25f : 1.25f;  // With no FMA.
                 constexpr float share = std::is_same_v<T, Float16> ? 0x1p-11f : 0x1p-14f;
                 Floats log = load_singles(y + i, span);
-                Floats taken = exp.of<0>(lesser(spread(100), log)) * at(total.narrow);
+                Floats taken = exp.of<FULL_EXP_TERMS>(lesser(spread(100), log)) * at(total.narrow);
                 Floats left = load_singles(dy + i, span) + taken;
                 Floats floor = fused(magnitude(log), spread(DRIFT * share), spread(7 * share));
                 Floats margin = fused(magnitude(taken), -floor, magnitude(left));

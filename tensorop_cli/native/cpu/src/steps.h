@@ -58,7 +58,8 @@ template <class T> void copy(const Copy& c, const T* source, T* target, int axis
     const int64_t columns = c.sizes[axis + 1];
     const int64_t step = c.source_strides[axis + 1], target_step = c.target_strides[axis + 1];
     if (step == 1 && target_step == 1) {
-        for (int64_t i = 0; i < rows; i++) memcpy(target + i * to, source + i * from, columns * sizeof(T));
+        const size_t bytes = columns * sizeof(T);
+        for (int64_t i = 0; i < rows; i++) memcpy(target + i * to, source + i * from, bytes);
         return;
     }
     // A strip of a transposed source stays in cache until all the elements of its lines are used.
@@ -106,8 +107,10 @@ inline void compute(const Elementwise& a) {
         case Elementwise::MULTIPLY: return elementwise(a, [](D x, D y, D) { return x * y; });
         case Elementwise::DIVIDE: return elementwise(a, [](D x, D y, D) { return x / y; });
         case Elementwise::SQRT: return elementwise(a, [](D x, D, D) { return square_root(x); });
-        case Elementwise::IS_FINITE: return elementwise(a, [](D x, D, D) { return x - x == 0 ? D{} + 1 : D{}; });
-        case Elementwise::WHERE: return elementwise(a, [](D x, D y, D z) { return x != 0 ? y : z; });
+        case Elementwise::IS_FINITE:
+            return elementwise(a, [](D x, D, D) { return x - x == 0 ? D{} + 1 : D{}; });
+        case Elementwise::WHERE:
+            return elementwise(a, [](D x, D y, D z) { return x != 0 ? y : z; });
     }
 }
 

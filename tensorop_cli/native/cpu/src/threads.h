@@ -16,7 +16,7 @@ struct Task {
     virtual void work(int thread) = 0;
 };
 
-// Waking a thread takes about as long as an op on a megabyte, so it first waits for this long awake.
+// Waking a thread takes about as long as an op on a megabyte, so it stays awake for the next task.
 constexpr int64_t NANOSECONDS_AWAKE = 300'000;
 constexpr int MOST_HELPERS = 1023;
 constexpr size_t STACK_BYTES = 8 << 20;
@@ -52,6 +52,7 @@ class alignas(128) Helper {
         task = &wanted;
         state = ASKED;
         if (!asleep) return;
+        // Once the lock is free, the helper has either seen the state or begun to wait.
         pthread_mutex_lock(&lock);
         pthread_mutex_unlock(&lock);
         pthread_cond_signal(&woken);
