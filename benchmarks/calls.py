@@ -16,7 +16,6 @@ import torch.nn.functional as functional
 import tensorop_cli as tensorop
 
 LAPS, CALLS_A_LAP = 40, 20
-TARGET = 10
 Call = Callable[[], object]
 
 
@@ -66,11 +65,11 @@ def main() -> None:
     torch.manual_seed(0)
     tensors = (*(torch.randn(rows, width) for _ in "xy"), torch.randn(width), torch.randn(width))
     on_arrays, on_tensors = calls(*(each.numpy() for each in tensors)), calls(*tensors)
-    print(f"float32 ({rows}, {width}), in microseconds. * is past the target of {TARGET}x.\n")
+    print(f"float32 ({rows}, {width}), in microseconds.\n")
     print("| Op | PyTorch | On NumPy arrays | On PyTorch tensors |\n|---|---|---|---|")
     for name, peer in torch_calls(*tensors).items():
         theirs, *ours = microseconds(peer, on_arrays[name], on_tensors[name])
-        cells = (f"{own:.0f}, {own / theirs:.1f}x{' *' * (own > TARGET * theirs)}" for own in ours)
+        cells = (f"{own:.0f}, {own / theirs:.1f}x" for own in ours)
         print(f"| {name} | {theirs:.1f} | {' | '.join(cells)} |")
 
 

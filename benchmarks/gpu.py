@@ -26,7 +26,8 @@ from tensorop_cli.engine.backends.gpu_support import list_gpus, usable_cupy
 CASES = [
     case
     for case in kernel_cases.CASES
-    if not case.more and not case.op.startswith(("batchnorm", "instancenorm", *softmax_cases.OPS))
+    if not (case.more or case.rows)
+    and not case.op.startswith(("batchnorm", "instancenorm", *softmax_cases.OPS))
 ]
 PEERS = ("eager", "compiled", "CuPy")
 TARGET_SHARE_OF_COPY, TARGET_LEADS = 0.85, {"eager": 1, "CuPy": 4}

@@ -1,4 +1,4 @@
-"""The cases of the in-memory benchmark, each with about 100 MB of input."""
+"""The cases of the in-memory benchmark: every op on 100 MB, and three at three sizes."""
 
 import math
 from functools import lru_cache
@@ -11,6 +11,7 @@ import softmax_cases
 BYTES = 100_000_000
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 GROUPS = 32
+ROWS, WIDTH = (128, 1024, 10240), 2560
 
 
 class Case(NamedTuple):
@@ -18,7 +19,7 @@ class Case(NamedTuple):
     label: str
     dtype: str
     sizes: tuple[int, ...]
-    """One is -1: as many as make up the bytes."""
+    """One may be -1: as many as make up the bytes."""
     flags: dict[str, object]
     more: tuple[str, ...] = ()
     """Further inputs in the shape of x."""
@@ -36,6 +37,11 @@ class Case(NamedTuple):
         if self.op == "norm":
             return "p-norm"
         return "backward" if self.op.endswith("_backward") else "forward"
+
+    @property
+    def rows(self) -> int | None:
+        """Of the cases whose size is fixed."""
+        return None if -1 in self.sizes else math.prod(self.sizes) // WIDTH
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,4 +130,17 @@ def _cases_in(dtype: str) -> list[Case]:
     return sorted(cases, key=lambda case: ("forward", "backward", "p-norm").index(case.family))
 
 
-CASES = [case for dtype in DTYPES for case in _cases_in(dtype)]
+def _cases_of(rows: int, dtype: str) -> list[Case]:
+    label, images = f"{rows} rows", (rows // 128, 320, 32, 32)
+    return [
+        Case("layernorm", label, dtype, (rows, WIDTH), {}),
+        Case("groupnorm", label, dtype, images, {"groups": GROUPS, "format": "nchw"}),
+        Case("softmax", label, dtype, (rows, WIDTH), {"dim": -1}),
+    ]
+
+
+CASES = [
+    case
+    for dtype in DTYPES
+    for case in (*(case for rows in ROWS for case in _cases_of(rows, dtype)), *_cases_in(dtype))
+]

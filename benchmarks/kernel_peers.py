@@ -31,6 +31,8 @@ class Run(NamedTuple):
     """Returns the main output."""
     saved: Arrays
     """The statistics that a backward pass is given, from the same library's forward pass."""
+    as_array: Callable[[Any], np.ndarray] = np.asarray
+    """For that output. It is not timed."""
 
 
 def tensorop_run(case: Case, arrays: Arrays, threads: int, kernel: str) -> Run:
@@ -113,7 +115,7 @@ def torch_run(case: Case, arrays: Arrays, threads: int) -> Run:
     tensors = {name: _to_torch(array) for name, array in arrays.items()}
     if case.op in softmax_cases.OPS:
         call = softmax_cases.torch_call(torch, case.op, case.flags["dim"], **tensors)
-        return Run(lambda: _from_torch(call()), {})
+        return Run(call, {}, _from_torch)
     channels_last = case.flags.get("format") == "nhwc"
     if channels_last:
         tensors = {name: t.permute(0, 3, 1, 2) if t.ndim == 4 else t for name, t in tensors.items()}
@@ -121,8 +123,9 @@ def torch_run(case: Case, arrays: Arrays, threads: int) -> Run:
         _torch_backward(case, **tensors) if "dy" in tensors else (_torch_op(case, **tensors), [])
     )
     return Run(
-        lambda: _from_torch(run().permute(0, 2, 3, 1) if channels_last else run()),
+        run,
         dict(zip(("mean", "rstd"), map(_from_torch, saved), strict=False)),
+        lambda output: _from_torch(output.permute(0, 2, 3, 1) if channels_last else output),
     )
 
 

@@ -11,6 +11,7 @@ from kernel_cases import GROUPS, Case
 from speed_results import PEERS, Measured
 
 _ROUNDS, _RUNS_A_ROUND = 5, 3
+_SECONDS_A_ROUND = 0.02
 _FAR_BEHIND = 3
 _SECONDS_FOR_THREADS_TO_PARK = 0.02
 _SECONDS_OF_A_SLOW_RUN = 0.05
@@ -30,7 +31,7 @@ def measure(case: Case, threads: int, kernel: str) -> Measured:
     ulps, first = {}, {}
     for name, run in able.items():
         start = time.perf_counter()
-        output = run.call()
+        output = run.as_array(run.call())
         first[name] = time.perf_counter() - start
         ulps[name] = _error(case, arrays, run.saved, output)
         del output
@@ -43,8 +44,9 @@ def measure(case: Case, threads: int, kernel: str) -> Measured:
             # More runs could not make the fastest of a peer that is far behind it.
             cutoff = _FAR_BEHIND * min(seconds[name] for name in PEERS if name in seconds)
             for name, call in calls.items():
-                if name not in PEERS or seconds[name] < cutoff:
-                    runs = _RUNS_A_ROUND if seconds[name] < _SECONDS_OF_A_SLOW_RUN else 1
+                if name not in PEERS or seconds[name] < cutoff or (case.rows and name != "NumPy"):
+                    runs = max(_RUNS_A_ROUND, int(_SECONDS_A_ROUND / seconds[name]))
+                    runs = runs if seconds[name] < _SECONDS_OF_A_SLOW_RUN else 1
                     seconds[name] = min(seconds[name], _best_time(call, runs))
     return Measured(case, seconds, ulps)
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kernel_cases import CASES, DTYPES, Case
+from kernel_cases import CASES, DTYPES, ROWS, WIDTH, Case
 
 PEERS = ("PyTorch", "ONNX Runtime", "NumPy")
-TARGET_LEAD = 0.9
+SLOW_LEAD = 0.9
 
 _LIBRARIES = ("tensorop", *PEERS)
 
@@ -70,7 +70,8 @@ def write(results: Results, path: Path) -> None:
             row = {"lead": each.lead, "share of copy": each.share_of_copy}
             row |= {f"{name} ms": seconds * 1e3 for name, seconds in each.seconds.items()}
             row |= {f"{name} ULP": error for name, error in each.ulps.items()}
-            writer.writerow({"case": each.case.title} | {k: f"{v:.2f}" for k, v in row.items()})
+            cells = {k: f"{v:.{4 if v < 1 and k in times else 2}f}" for k, v in row.items()}
+            writer.writerow({"case": each.case.title} | cells)
 
 
 def _lead(each: Measured) -> float:
@@ -83,7 +84,7 @@ def _against_torch(each: Measured) -> float:
 
 # Each line's title, a pattern for the titles of its cases, and its ratio.
 _SUMMARY: tuple[tuple[str, str, Callable[[Measured], float]], ...] = (
-    ("Every case, against the fastest peer", "", _lead),
+    ("Every case of 100 MB, against the fastest peer", "", _lead),
     ("Layernorm, rmsnorm and groupnorm", "(layer|rms|group)norm", _lead),
     ("Batchnorm and instancenorm", "(batch|instance)norm", _lead),
     ("Softmax, logsoftmax and normalize", "softmax|normalize", _lead),
@@ -97,46 +98,72 @@ _SUMMARY: tuple[tuple[str, str, Callable[[Measured], float]], ...] = (
         "f32 (layer|rms|group)norm ",
         lambda each: each.share_of_copy,
     ),
+    (
+        "The same in half precision",
+        "f16 (layer|rms|group)norm ",
+        lambda each: each.share_of_copy,
+    ),
+    ("Half-precision softmax of rows", "f16 softmax width", lambda each: each.share_of_copy),
 )
 
 
 def summary(results: Results) -> Iterator[tuple[str, ...]]:
     yield "Speed", "cases", "geometric mean", "median", "least"
+    lines = {
+        f"{rows:,} rows, against PyTorch": [
+            _against_torch(each) for each in results.values() if each.case.rows == rows
+        ]
+        for rows in ROWS
+    }
     for title, pattern, ratio in _SUMMARY:
-        if ratios := [ratio(each) for name, each in results.items() if re.search(pattern, name)]:
+        lines[title] = [ratio(each) for name, each in _large(results) if re.search(pattern, name)]
+    for title, ratios in lines.items():
+        if ratios:
             figures = (f"{of(ratios):.2f}x" for of in (geometric_mean, median, min))
             yield title, str(len(ratios)), *figures
 
 
+def _large(results: Results) -> list[tuple[str, Measured]]:
+    return [(title, each) for title, each in results.items() if each.case.rows is None]
+
+
 def misses(results: Results) -> Iterator[tuple[str, ...]]:
-    yield f"Below {TARGET_LEAD}x", "lead", "fastest peer", "share of a copy's speed"
-    for title, each in results.items():
-        if each.lead < TARGET_LEAD:
+    yield f"Below {SLOW_LEAD}x", "lead", "fastest peer", "share of a copy's speed"
+    for title, each in _large(results):
+        if each.lead < SLOW_LEAD:
             yield title, f"{each.lead:.2f}x", each.fastest_peer, f"{each.share_of_copy:.0%}"
 
 
 def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 9), layout="constrained")
-    panels = {"Forward": ("forward",), "Gradients and p-norms": ("backward", "p-norm")}
-    for axes, (title, families) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        shown = [each for each in results.values() if each.case.family in families]
-        by_op = sorted(shown, key=lambda each: (each.case.family, each.case.op))
-        names = list(dict.fromkeys(each.case.name for each in by_op))
-        for dtype, marker in zip(DTYPES, "os^", strict=True):
-            own = [each for each in shown if each.case.dtype == dtype]
-            rows = [names.index(each.case.name) for each in own]
-            axes.plot([each.lead for each in own], rows, marker, label=dtype, alpha=0.8)
-        axes.axvline(1, color="black", linewidth=1)
-        axes.axvspan(0.4, TARGET_LEAD, color="red", alpha=0.08, label=f"below {TARGET_LEAD}x")
-        axes.set_xscale("log")
-        ticks = (0.5, 1, 2, 4, 8, 16)
-        axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-        axes.set_yticks(range(len(names)), names)
-        axes.set(title=title, xlim=(0.4, None), ylim=(len(names), -1))
-        axes.minorticks_off()
-        axes.grid(alpha=0.25)
-    figure.supxlabel("tensorop's speed, against the fastest of PyTorch, ONNX Runtime and NumPy")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    figure = Figure(figsize=(12, 11), layout="constrained")
+    panels = figure.subplot_mosaic("ab;cb;cd", height_ratios=(9, 22, 11))
+    large = sorted((each for _, each in _large(results)), key=lambda m: (m.case.family, m.case.op))
+    sized = sorted((m for m in results.values() if m.case.rows), key=lambda m: m.case.rows or 0)
+    title = f"Rows of {WIDTH:,}, against PyTorch"
+    _panel(panels["a"], title, sized, _against_torch)
+    for key, family in zip("cbd", ("forward", "backward", "p-norm"), strict=True):
+        shown = [each for each in large if each.case.family == family]
+        _panel(panels[key], f"100 MB, {family}, against the fastest peer", shown, _lead)
+    figure.supxlabel("tensorop's speed. The peers are PyTorch, ONNX Runtime and NumPy.")
+    figure.legend(*panels["a"].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=90)
+
+
+def _panel(
+    axes: Any, title: str, shown: list[Measured], ratio: Callable[[Measured], float]
+) -> None:
+    names = list(dict.fromkeys(each.case.name for each in shown))
+    for dtype, marker in zip(DTYPES, "os^", strict=True):
+        own = [each for each in shown if each.case.dtype == dtype]
+        rows = [names.index(each.case.name) for each in own]
+        axes.plot(list(map(ratio, own)), rows, marker, label=dtype, alpha=0.8)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log")
+    ticks = (0.5, 1, 2, 4, 8, 16)
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.set_yticks(range(len(names)), names)
+    axes.set(title=title, xlim=(0.4, None), ylim=(len(names), -1))
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
