@@ -12,7 +12,7 @@ import pytest
 import tensorop_cli as tensorop
 from tensorop_cli.core.dtypes import DTYPES, FLOAT64
 from tensorop_cli.engine.backends.host import HostBackend
-from tensorop_cli.engine.recording.backend import RecordingBackend
+from tensorop_cli.engine.recording.backend import RecordingBackend, TileSize
 from tensorop_cli.engine.settings import Settings
 from tensorop_cli.jobs.prepared import PreparedJob
 from tensorop_cli.jobs.selftest import CASES
@@ -76,7 +76,7 @@ def test_the_usual_calls_need_no_python_between_tiles(rows):
 )
 def test_code_that_looks_at_values_is_not_recorded(use):
     with pytest.raises(NotRecordable):
-        use(RecordingBackend("portable").scratch((3,), FLOAT64))
+        use(RecordingBackend("portable", TileSize(1, 1)).scratch((3,), FLOAT64))
 
 
 @pytest.mark.parametrize("kernel", library.runnable())

@@ -2,6 +2,7 @@
 
 import platform
 
+import ml_dtypes
 import numpy as np
 import oracle
 import pytest
@@ -86,3 +87,19 @@ def test_storing_past_the_cache(monkeypatch, op, dtype, kernel):
         if dtype in ("f32", "f64"):
             near = outputs_of(call(op, x, **keywords, kernel=kernel))
             assert [*map(bits, near.values())] == [*map(bits, outputs_of(far).values())]
+
+
+@pytest.mark.parametrize("kernel", library.runnable())
+@pytest.mark.parametrize("dtype", oracle.HALVES, ids=str)
+@pytest.mark.parametrize("top", [3.0, 0.0, -0.0, -2.5])
+def test_softmax_of_every_half_below_a_maximum_in_any_place(top, dtype, kernel):
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    with np.errstate(invalid="ignore"):
+        x = np.resize(every[every.astype(np.float32) <= top], (700, 77))
+    x[np.arange(700), np.arange(700) % 77] = top
+    terms = np.exp(x.astype(np.float64) - top)
+    want = terms / terms.sum(axis=1, keepdims=True)
+    info = ml_dtypes.finfo(dtype)
+    _, exponent = np.frexp(np.maximum(want, float(info.smallest_normal)))
+    errors = abs(call("softmax", x, kernel=kernel).astype(np.float64) - want)
+    assert (errors / np.ldexp(float(info.eps), exponent - 1)).max() < 0.55

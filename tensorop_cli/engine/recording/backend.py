@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from ctypes import Structure
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorop_cli.core.arrays import Array
 from tensorop_cli.core.dtypes import DType
@@ -19,16 +19,21 @@ from tensorop_cli.tensors.tensor import Tensor
 
 # A smaller tile is done before another thread could start on it.
 _LEAST_TILE_BYTES = 128 << 10
-# With several tiles for each core, a thread that is held up leaves its later ones to the others.
-_BYTES_FOR_ANOTHER_TILE = 8 << 20
-_MOST_TILES_A_CORE = 4
+
+
+class TileSize(NamedTuple):
+    """Each core gets a tile for every so many bytes of its share, up to a limit."""
+
+    bytes: int
+    most_a_core: int
 
 
 class RecordingBackend(HostBackend):
     """Calls that are made between tiles go into stages of one tile."""
 
-    def __init__(self, build: str) -> None:
+    def __init__(self, build: str, size: TileSize) -> None:
         super().__init__(build)
+        self._size = size
         self.stages: list[list[Words]] = [[[]]]
         self.scratch_bytes = {OWN: 0, SHARED: 0}
         self._used = {OWN: 0, SHARED: 0}
@@ -36,7 +41,7 @@ class RecordingBackend(HostBackend):
 
     def tile_elements(self, elements: int, itemsize: int, in_memory: bool) -> int:
         nbytes = elements * itemsize
-        each = min(_MOST_TILES_A_CORE, 1 + nbytes // (CORES * _BYTES_FOR_ANOTHER_TILE))
+        each = min(self._size.most_a_core, 1 + nbytes // (CORES * self._size.bytes))
         return -(-elements // max(1, min(CORES * each, nbytes // _LEAST_TILE_BYTES)))
 
     def workspace(self, far_output: bool) -> HostWorkspace:

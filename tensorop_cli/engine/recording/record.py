@@ -10,7 +10,7 @@ from tensorop_cli.engine.backends.interface import Workspace
 from tensorop_cli.engine.chain import Link, run_chain
 from tensorop_cli.engine.executors.threads import Executor
 from tensorop_cli.engine.plan import Plan
-from tensorop_cli.engine.recording.backend import RecordingBackend, RecordingExecutor
+from tensorop_cli.engine.recording.backend import RecordingBackend, RecordingExecutor, TileSize
 from tensorop_cli.engine.run_work import Destination
 from tensorop_cli.engine.runtime import Runtime
 from tensorop_cli.engine.settings import Settings
@@ -27,8 +27,13 @@ from tensorop_cli.tensors.tensor import Tensor
 
 # Ctrl-C waits for a program. Past these limits, Python between tiles also costs little.
 _MOST_BYTES = 1 << 30
-_MOST_TILES = 8 * CORES + 16
+_MOST_TILES = 32 * CORES
 _MOST_ARRAYS = 200
+# With several tiles for each core, a thread that is held up leaves its later ones to the others.
+_LARGE_TILES = TileSize(8 << 20, 4)
+# For tiles that are copied or converted on the way, so that their buffers stay in cache.
+_SMALL_TILES = TileSize(256 << 10, 16)
+_MOST_BYTES_CACHED = 3 << 20
 
 
 class RecordedChain(NamedTuple):
@@ -53,18 +58,12 @@ def record(
         return None
     if not all(0 < layout.nbytes <= _MOST_BYTES for layout in layouts):
         return None
-    recorder, regions = RecordingBackend(build), count(FIRST_GIVEN)
-
-    *sides, outputs = (
-        {name: recorder.tensor_at(place_in(next(regions), 0), each) for name, each in group.items()}
-        for group in (*inputs, links[-1].outputs)
-    )
-    x = sides[0].pop("x")
-    links = [link._replace(sides=own) for link, own in zip(links, sides, strict=True)]
-    destinations = {name: Destination.of(tensor) for name, tensor in outputs.items()}
     try:
-        with _RecordingRuntime(settings, recorder) as runtime:
-            run_chain(x, links, destinations, runtime)
+        recorder = RecordingBackend(build, _LARGE_TILES)
+        runtime = _run_on(recorder, links, inputs, settings)
+        if recorder.scratch_bytes[OWN] > _MOST_BYTES_CACHED:
+            recorder = RecordingBackend(build, _SMALL_TILES)
+            runtime = _run_on(recorder, links, inputs, settings)
     except NotRecordable:
         return None
     threads = max(plan.workers for plan in runtime.plans)
@@ -78,6 +77,24 @@ def record(
 def run_program(program: TileProgram | None, tensors: Sequence[Tensor]) -> bool:
     """False if workers must do the job."""
     return program is not None and program.run([t.storage.address(t.layout) for t in tensors])
+
+
+def _run_on(
+    recorder: RecordingBackend,
+    links: Sequence[Link],
+    inputs: Sequence[Mapping[str, Layout]],
+    settings: Settings,
+) -> Runtime:
+    regions = count(FIRST_GIVEN)
+    *sides, outputs = (
+        {name: recorder.tensor_at(place_in(next(regions), 0), each) for name, each in group.items()}
+        for group in (*inputs, links[-1].outputs)
+    )
+    x = sides[0].pop("x")
+    links = [link._replace(sides=own) for link, own in zip(links, sides, strict=True)]
+    with _RecordingRuntime(settings, recorder) as runtime:
+        run_chain(x, links, {name: Destination.of(t) for name, t in outputs.items()}, runtime)
+    return runtime
 
 
 class _RecordingRuntime(Runtime):

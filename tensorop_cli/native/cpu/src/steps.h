@@ -49,6 +49,9 @@ template <class From, class To> void convert(const From* source, To* target, int
     });
 }
 
+// Rows a power of two apart share a cache set, which holds only so many of them.
+constexpr int64_t STRIP = 16;
+
 template <class T> void copy(const Copy& c, const T* source, T* target, int axis = 0) {
     const int64_t rows = c.sizes[axis], from = c.source_strides[axis], to = c.target_strides[axis];
     if (axis < COPY_AXES - 2) {
@@ -63,7 +66,7 @@ template <class T> void copy(const Copy& c, const T* source, T* target, int axis
         return;
     }
     // A strip of a transposed source stays in cache until all the elements of its lines are used.
-    const int64_t strip = std::abs(step) > std::abs(from) && from ? 32 : columns;
+    const int64_t strip = std::abs(step) > std::abs(from) && from ? STRIP : columns;
     for (int64_t left = 0; left < columns; left += strip) {
         const int64_t right = smaller(left + strip, columns);
         for (int64_t i = 0; i < rows; i++) {
