@@ -54,6 +54,13 @@ def experts(x, y):
     return out
 
 
+def grouped(x, y):
+    if x.dtype == torch.float64:  # PyTorch has no such kernel.
+        return torch.cat([x[:2] @ y[:4].T, x[2:] @ y[2:].T])
+    groups = torch.stack([y[:4].T, y[1:5].T, y[2:].T])
+    return torch._grouped_mm(x, groups, torch.tensor([2, 2, 6], dtype=torch.int32))
+
+
 def gradient_of(function):
     def backward(x, y):
         out = function(x.requires_grad_(), y.requires_grad_())
@@ -78,6 +85,7 @@ IN_PYTORCH = {
     "branches": branches,
     "backward": calls_backward,
     "experts": experts,
+    "grouped product": grouped,
     "strided": lambda x, y: (x * y).as_strided((3, 3), (2, 5), 1) + x.unfold(1, 3, 2)[0],
     "statistics": lambda x, y: (
         x.var(0),

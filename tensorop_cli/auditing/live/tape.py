@@ -26,7 +26,7 @@ from tensorop_cli.core.layout import Shape
 from tensorop_cli.core.progress import Progress
 from tensorop_cli.core.text import format_shape
 from tensorop_cli.reference.program import CallSite, Node, Unfollowable
-from tensorop_cli.reference.recording.pytorch import _Calls, _plain_pytorch, _Steps
+from tensorop_cli.reference.recording.pytorch import TorchCalls, TorchSteps, plain_pytorch
 from tensorop_cli.reference.recording.tape import Tape
 from tensorop_cli.tensors.tensor import HostArray
 from tensorop_cli.tracing.trace import Recordings
@@ -84,18 +84,18 @@ def recorded(model: Any, run: Run, partners: Partners, progress: Progress | None
             cutter = _Cutter(steps, partners, opaque, progress)
             running = stack.enter_context(visiting(model, cutter))
             try:
-                with _plain_pytorch(), _Calls(steps), steps, cutter.pauses:
+                with plain_pytorch(), TorchCalls(steps), steps, cutter.pauses:
                     run.start()
             except Unfollowable as error:
                 if not running or len(opaque) == _MOST_OPAQUE:
                     raise
                 opaque[type(running[-1].module)] = error.message
                 continue
-        steps.recording.unknown |= {n: each.message for n, each in tape._refusals.items()}
+        steps.recording.unknown |= {n: each.message for n, each in tape.refusals.items()}
         return steps.recording
 
 
-class _LazySteps(_Steps):  # type: ignore[no-untyped-call]
+class _LazySteps(TorchSteps):  # type: ignore[no-untyped-call]
     """Weights and the port's tensors are read when a step needs them, and are not kept."""
 
     def __init__(self, tape: Tape, undo: ExitStack, recording: Recording, model: Any) -> None:
@@ -104,9 +104,9 @@ class _LazySteps(_Steps):  # type: ignore[no-untyped-call]
         own = chain(model.named_parameters(), model.named_buffers())
         self.names = {id(tensor): name for name, tensor in own}
 
-    def _input(self, name: str, tensor: Any) -> int:
+    def input_node(self, name: str, tensor: Any) -> int:
         if not name or not tensor.is_floating_point():
-            return super()._input(name, tensor)
+            return super().input_node(name, tensor)
         node = self.new_input(name, partial(values_of, tensor), tensor)
         self.recording.weights[node] = name
         return node
@@ -114,12 +114,8 @@ class _LazySteps(_Steps):  # type: ignore[no-untyped-call]
     def new_input(self, name: str, run: Any, like: Any) -> int:
         nodes = self.tape.nodes
         caller = CallSite(self.tape.caller.source, name, len(nodes))
-        nodes.append(Node("input", "input", run, (), *self._form(like), caller))
+        nodes.append(Node("input", "input", run, (), *self.form_of(like), caller))
         return len(nodes) - 1
-
-    def bind(self, tensor: Any, node: int) -> Any:
-        self._created(tensor, node)
-        return tensor
 
 
 class _Cutter:
@@ -161,9 +157,8 @@ class _Cutter:
             new = self._cut(call, "outputs", outputs, fits)
             if self._unfollowed == call.place:
                 for name in outputs.keys() - new.keys():
-                    new[name] = self._steps.bind(
-                        outputs[name].clone(), self._unknown(outputs[name])
-                    )
+                    new[name] = outputs[name].clone()
+                    self._steps.bind(new[name], self._unknown(outputs[name]))
         if self._unfollowed == call.place:
             self._unfollowed = None
             self.pauses.close()
@@ -194,7 +189,8 @@ class _Cutter:
                 if node not in recording.given and node not in recording.weights:
                     recording.replaced.setdefault(node, given)
                 recording.given[given] = site
-            new[name] = steps.bind(holding(values, tensor), given)
+            new[name] = holding(values, tensor)
+            steps.bind(new[name], given)
         return new
 
     def _unknown(self, tensor: Any) -> int:

@@ -40,19 +40,19 @@ def record_torch(
     """`named` are given by position. It gets copies, and what else it changes is put back."""
     tape = Tape()
     with ExitStack() as stack:
-        steps = _Steps(tape, stack)
+        steps = TorchSteps(tape, stack)
         args = [steps.copied(name, each) for name, each in named.items()]
         keywords = {name: steps.copied(name, each) for name, each in keywords.items()}
         if isinstance(module := getattr(function, "__self__", function), torch.nn.Module):
             own = chain(module.named_parameters(), module.named_buffers())
             steps.names = {id(tensor): name for name, tensor in own}
-        with _plain_pytorch(), _Calls(steps), steps:
+        with plain_pytorch(), TorchCalls(steps), steps:
             result = call(function, args, keywords)
         return tape.program(result, lambda each: steps.node_of(each) if _is_tensor(each) else None)
 
 
 @contextmanager
-def _plain_pytorch() -> Iterator[None]:
+def plain_pytorch() -> Iterator[None]:
     """Nothing compiled or fused by a backend, one thread, and the random state put back."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
     with ExitStack() as stack:
@@ -68,10 +68,10 @@ def _plain_pytorch() -> Iterator[None]:
         yield
 
 
-class _Calls(TorchFunctionMode):
+class TorchCalls(TorchFunctionMode):
     """Sees the functions that the reference calls, before they become operations."""
 
-    def __init__(self, steps: "_Steps") -> None:
+    def __init__(self, steps: "TorchSteps") -> None:
         self._steps = steps
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,7 +94,7 @@ class _Calls(TorchFunctionMode):
         return result
 
 
-class _Steps(TorchDispatchMode):
+class TorchSteps(TorchDispatchMode):
     """Tensors are known by their storage and layout, which autograd's copies of them share."""
 
     def __init__(self, tape: Tape, undo: ExitStack) -> None:
@@ -120,7 +120,7 @@ class _Steps(TorchDispatchMode):
             if not _is_tensor(each):
                 return each
             own = each.detach().clone().requires_grad_(each.requires_grad)
-            self._created(own, self._input(names[id(each)], own))
+            self.bind(own, self.input_node(names[id(each)], own))
             return own
 
         return mapped(copy, given)
@@ -129,7 +129,7 @@ class _Steps(TorchDispatchMode):
         self._settle_empty(tensor)
         memory, place = self._locate(tensor)
         if not memory.writes and place not in memory.views:
-            memory.views[place] = self._input(self.names.get(id(tensor), ""), tensor)
+            memory.views[place] = self.input_node(self.names.get(id(tensor), ""), tensor)
         return self.tape.read(memory, place)
 
     def set_gradient_aside(self, tensor: Any) -> None:
@@ -170,7 +170,7 @@ class _Steps(TorchDispatchMode):
             return self._left_empty(func(*args, **kwargs))
         if _fills(func):
             value = 0 if "zero" in name else 1 if "ones" in name else args[-1]
-            return self._made(func, args, kwargs, lambda t: tape.filled(value, *self._form(t)))
+            return self._made(func, args, kwargs, lambda t: tape.filled(value, *self.form_of(t)))
         if name == "copy_" and _is_tensor(args[1]):
             return self._assign(args[0], args[1])
         if name == "_conj":  # Its result has the storage and layout of its operand.
@@ -232,7 +232,7 @@ class _Steps(TorchDispatchMode):
         return targets if func._schema.returns else None
 
     def _assign(self, target: Any, source: Any) -> Any:
-        node = self.tape.spread(self.node_of(source), *self._form(target))
+        node = self.tape.spread(self.node_of(source), *self.form_of(target))
         self._before_writing(target)
         self.tape.write(*self._locate(target), node)
         return target.copy_(source)
@@ -244,7 +244,7 @@ class _Steps(TorchDispatchMode):
         if not memory.writes:
             whole = _whole(target)
             self._undo.callback(whole.copy_, whole.clone())
-            memory.writes.append((self._locate(whole)[1], self._input("", whole)))
+            memory.writes.append((self._locate(whole)[1], self.input_node("", whole)))
 
     def _made(self, func: Any, args: Any, kwargs: Any, node_for: Callable[[Any], int]) -> Any:
         """Runs a step that needs no replay of its own."""
@@ -252,7 +252,7 @@ class _Steps(TorchDispatchMode):
             self._before_writing(kwargs.get("out", args[0]))
         result = func(*args, **kwargs)
         for _, each in named_parts(result):
-            self._created(each, node_for(each))
+            self.bind(each, node_for(each))
         return result
 
     def _record(self, func: Any, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
@@ -288,7 +288,7 @@ class _Steps(TorchDispatchMode):
         for number, each in enumerate(parts):
             if not _is_tensor(each):
                 continue
-            shape, dtype = self._form(each)
+            shape, dtype = self.form_of(each)
             if func is torch.ops.aten.view.dtype and each.dtype != args[0].dtype:
                 node = tape.bitcast(operands[0], shape, dtype)
             else:
@@ -308,7 +308,7 @@ class _Steps(TorchDispatchMode):
                 memory, place = self._locate(each)
                 memory.views.setdefault(place, node)
             else:
-                self._created(each, node)
+                self.bind(each, node)
         return result
 
     def _left_empty(self, tensor: Any) -> Any:
@@ -323,16 +323,16 @@ class _Steps(TorchDispatchMode):
             whole = _whole(tensor)
             is_blank = whole.float().isnan().all() if whole.is_floating_point() else not whole.any()
             node = (
-                self.tape.filled(_blank(whole), *self._form(whole))
+                self.tape.filled(_blank(whole), *self.form_of(whole))
                 if is_blank
-                else self._input("", whole)
+                else self.input_node("", whole)
             )
-            self._created(whole, node)
+            self.bind(whole, node)
 
-    def _created(self, tensor: Any, node: int) -> None:
+    def bind(self, tensor: Any, node: int) -> None:
         self.tape.write(*self._locate(tensor), node)
 
-    def _input(self, name: str, tensor: Any) -> int:
+    def input_node(self, name: str, tensor: Any) -> int:
         dtype, plain = self._dtype(tensor), tensor.detach().resolve_conj().resolve_neg().cpu()
         carried = plain if dtype.in_numpy else plain.view(getattr(torch, dtype.carrier))
         return self.tape.input(name, carried.numpy(), dtype)
@@ -351,7 +351,7 @@ class _Steps(TorchDispatchMode):
     def _dtype(self, tensor: Any) -> Any:
         return self.tape.dtype_named(str(tensor.dtype).removeprefix("torch."))
 
-    def _form(self, tensor: Any) -> tuple[Any, Any]:
+    def form_of(self, tensor: Any) -> tuple[Any, Any]:
         return tuple(tensor.shape), self._dtype(tensor)
 
 

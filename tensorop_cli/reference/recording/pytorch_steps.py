@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -157,7 +158,29 @@ def _plain_variance(
     return (squares / (count - (1 if correction is None else correction))).to(x.dtype)
 
 
+def _plain_grouped_product(
+    a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """As a mixture of experts takes it. `offs` are where the groups end; zeros follow the last."""
+    if offs is None or a.ndim == b.ndim == 3:
+        result = a @ b
+    else:
+        ends = offs.tolist()
+        groups = [slice(*each) for each in pairwise([0, *ends])]
+        if a.ndim == b.ndim:
+            result = torch.stack([a[:, each] @ b[each] for each in groups])
+        elif a.ndim == 2:
+            parts = [a[each] @ b[at] for at, each in enumerate(groups) if each.stop > each.start]
+            result = torch.cat([*parts, a.new_zeros(len(a) - ends[-1], b.shape[-1])])
+        else:
+            parts = [a[at] @ b[:, each] for at, each in enumerate(groups) if each.stop > each.start]
+            result = torch.cat([*parts, a.new_zeros(a.shape[1], b.shape[1] - ends[-1])], 1)
+    return (result if bias is None else result + bias).to(out_dtype or a.dtype)
+
+
 PLAIN_FORMS: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.scaled_dot_product_attention: _plain_attention,
     aten.var: _plain_variance,
 }
+if hasattr(aten, "_grouped_mm"):
+    PLAIN_FORMS[aten._grouped_mm] = _plain_grouped_product

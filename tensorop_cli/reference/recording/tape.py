@@ -64,7 +64,7 @@ class Tape:
         self._count = 0
         self._numbers: dict[Hashable, int] = {}
         self._taken: list[DType] = []
-        self._refusals: dict[int, Unfollowable] = {}
+        self.refusals: dict[int, Unfollowable] = {}
 
     def begin(self, function: str, caller: CallSite | None = None) -> None:
         """Before the steps of one call to the library."""
@@ -127,7 +127,7 @@ class Tape:
     def unknowable(self, shape: Shape, dtype: DType, what: str, hint: str) -> int:
         """Values that are an error only if an output depends on them."""
         node = self.add("unknown", "other", partial(np.zeros, shape), (), shape, dtype)
-        self._refusals[node] = self.refusal(what, hint)
+        self.refusals[node] = self.refusal(what, hint)
         return node
 
     def random(self, shape: Shape, dtype: DType) -> int:
@@ -178,8 +178,8 @@ class Tape:
             raise Unfollowable(None, what, "Return an array, or a tuple or dict of arrays.")
         program = Program(self.nodes, outputs)
         for index in program.ancestors(outputs.values()):
-            if index in self._refusals:
-                raise self._refusals[index]
+            if index in self.refusals:
+                raise self.refusals[index]
         return program
 
 
