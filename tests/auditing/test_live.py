@@ -51,12 +51,27 @@ def test_a_batchnorm_that_folds_its_mean_passes(path):
     audit(captured(path, model, torch.randn(2, 16, 32, 32)), model).assert_match()
 
 
-def test_autocast_and_a_mixture_of_experts_pass(path):
+def test_autocast_passes_and_experts_are_followed(path):
     with torch.autocast("cpu", torch.bfloat16):
         traced(path, ConvNet)
     audit(path, built(ConvNet)).assert_match()
     model = random_model("mixtral", num_local_experts=4, num_hidden_layers=1)
-    audit(captured(path, port_of(model, torch.bfloat16)), model).assert_match()
+    # Its table of embeddings stays in float32, and does not fit bfloat16.
+    with torch.autocast("cpu", torch.bfloat16):
+        captured(path, model)
+    audit(path, model).assert_match()
+    port = port_of(model, torch.bfloat16)
+    port.model.layers[0].mlp.experts.register_forward_hook(lambda *given: given[2] * 1.02)
+    report = audit(captured(path, port), model)
+    assert faults_in(report) == {"model.layers.0.mlp.experts": "wrong-constant"}
+    assert "only by distance" not in str(report)
+
+
+def test_a_beam_search_is_refused(path):
+    with capture(llama(), path):
+        llama().generate(TOKENS[:, :6], max_new_tokens=4, num_beams=3)
+    with pytest.raises(InputError, match="beam search"):
+        audit(path, llama())
 
 
 def test_every_faulty_layer_is_found_with_its_line(path):
@@ -193,6 +208,30 @@ def test_faults_of_a_quantised_port_are_told_from_its_cost(path):
     assert audit(path, llama()).causes[0].id != "weights-quantised"
 
 
+def test_a_lost_block_of_a_quantised_weight_is_a_fault(path):
+    port = port_of(llama())
+    weight = port.model.layers[1].mlp.down_proj.weight
+    weight.copy_(quantised(weight))[:, :16] = 0
+    report = audit(captured(path, port), llama(), weights=port.state_dict())
+    assert faults_in(report) == {f"{BLOCK}.mlp.down_proj": "weights-differ"}
+
+
+def test_a_fault_in_every_product_is_not_taken_for_quantisation(path):
+    port = port_of(llama())
+    for layer in (each for each in port.modules() if isinstance(each, torch.nn.Linear)):
+        layer.forward = lambda x, w=layer.weight: x[..., :-1] @ w[:, :-1].T
+    assert next(iter(faults_in(audit(captured(path, port), llama())).values())) == "partial-sum"
+
+
+def test_weights_that_are_not_the_quantised_ones_are_pointed_out(path):
+    port = port_of(llama())
+    for weight in (each for name, each in port.named_parameters() if "proj" in name):
+        weight.copy_(quantised(weight))
+    report = audit(captured(path, port), llama(), weights=llama().state_dict())
+    assert report.causes[0].id == "weights-quantised"
+    assert "see that --weights" in report.causes[0].fix
+
+
 def decoded(path, port, before_step=lambda cache, at: {}):
     with capture(port, path):
         cache = port(TOKENS[:, :16], logits_to_keep=1).past_key_values
@@ -231,6 +270,8 @@ def test_a_wrong_position_and_a_stale_cache_are_found(path):
         return {}
 
     decoded(path, llama(), lambda cache, at: {"position_ids": torch.tensor([[at - 16]])})
+    assert faults_in(audit(path, llama())) == {"model": "index-shifted"}
+    decoded(path, llama(), lambda cache, at: {"position_ids": torch.tensor([[0]])})
     assert faults_in(audit(path, llama())) == {"model": "index-shifted"}
     decoded(path, llama(), stale)
     assert faults_in(audit(path, llama())) == {f"{BLOCK}.self_attn": "stale-cache"}

@@ -31,6 +31,7 @@ from tensorop_cli.reference.verdicts import ReferenceCheck, diagnosed
 from tensorop_cli.tracing.trace import LayerCall, LayerOp, Recorded
 from tensorop_cli.tracing.writer import corner_of
 
+STALE_CACHE = "stale-cache"
 _BUDGET = 2e8
 
 
@@ -80,7 +81,7 @@ class Diagnoser(NamedTuple):
             or self._rounding(judged)
             or self._of_op(judged)
             or self._other_weights(judged)
-            or (self._searched(judged) if searches else [])
+            or (self.searched(judged) if searches else [])
             or [judged.unexplained("only the first layers with such errors are diagnosed")]
         )
         return [each._replace(source=each.source or judged.line) for each in found]
@@ -151,7 +152,7 @@ class Diagnoser(NamedTuple):
                 return [cause._replace(evidence=evidence)]
         return []
 
-    def _searched(self, judged: JudgedSite) -> list[Cause]:
+    def searched(self, judged: JudgedSite) -> list[Cause]:
         site, segment, outcome, _ = judged
         trials = self.judge.trials(site, segment, outcome.form)
         if (trial := next((each for each in trials if not each.judgement.match), None)) is None:
@@ -161,8 +162,13 @@ class Diagnoser(NamedTuple):
         graph = Graph(check.program, trial.precision.half, {})
         found = head_causes(Search(graph, trial.got, trial.judgement, _BUDGET))
         found = found or diagnosed(check, OUTPUT, trial.judgement)
+        # The steps of decoding are the tail of the joined tensor.
+        if found[0].id in (UNKNOWN, "tail-unwritten") and (
+            late := list(self._in_decoding(judged, trial))
+        ):
+            return late
         if found[0].id == UNKNOWN:
-            return list(self._in_decoding(judged, trial)) or [judged.unexplained(found[0].evidence)]
+            return [judged.unexplained(found[0].evidence)]
         return [_for_model(judged, each) for each in found]
 
     def _in_decoding(self, judged: JudgedSite, trial: JudgedPart) -> Iterator[Cause]:
@@ -177,7 +183,7 @@ class Diagnoser(NamedTuple):
             fix = (
                 "see that each step writes its keys and values, at its own position, and reads all"
             )
-            yield Cause("stale-cache", f"{evidence}, where it reads the cache", fix)
+            yield Cause(STALE_CACHE, f"{evidence}, where it reads the cache", fix)
         else:
             fix = "count each step's positions on from the length of the cache"
             yield Cause("index-shifted", evidence, fix, stage="addressing")

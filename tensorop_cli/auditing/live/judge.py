@@ -184,7 +184,7 @@ def _summed(parts_judged: Iterator[JudgedPart]) -> SiteVerdict:
     for _, got, _, found, _ in parts_judged:
         match &= found.match
         own, want = parts(got.values), parts(found.want)
-        if found.allowance.dtype is None:
+        if not got.dtype.float_format:
             error, size, is_single = error + float((own != want).sum()), size + want.size, False
             continue
         counts = np.isfinite(want) & (want > _MASKED)
@@ -193,8 +193,9 @@ def _summed(parts_judged: Iterator[JudgedPart]) -> SiteVerdict:
         error += float(np.nan_to_num((own - want) @ (own - want), nan=np.inf))
         size += float(want @ want)
         shared += float((own - want) @ want)
-        spread = found.allowance.spread[counts]
-        noise += float(spread @ spread + np.square(found.allowance.floor(want)).sum())
+        if found.allowance.dtype:  # Values that only move have no noise.
+            spread = found.allowance.spread[counts]
+            noise += float(spread @ spread + np.square(found.allowance.floor(want)).sum())
     drift = float((error / size) ** 0.5 if size else np.inf if error else 0.0)
     # A kernel may regroup its steps, as a batchnorm does that folds its mean into its bias.
     least = LEAST_ROUNDING if is_single else 0.0

@@ -77,7 +77,7 @@ class PortWeights:
         self._orders = recording.orders
         self._weight = lru_cache(maxsize=2)(self._found)
         self._lacking: dict[str, None] = {}
-        self.used = 0
+        self.are_given, self.used = bool(stored.tensors), 0
 
     def at(self, site: Site) -> WeightOf:
         return lambda name: self._weight(name, self._name_at(site, name))[1]
@@ -87,11 +87,14 @@ class PortWeights:
         right = self.reference[name].detach().cpu()
         if key is None or (error := unexplained(own, right)) is None:
             return []
-        evidence = f"{key} is {format_share(error[0])} from the reference's"
+        evidence = f"{key} is {format_share(error.distance)} from the reference's"
         if other := equal_weight(own, self.reference, name):
             return [Cause("weights-differ", f"{evidence}, and equals its {other}", WEIGHTS_FIX)]
-        evidence += f", and its format explains up to {format_share(error[1])}"
-        evidence += ", though not in every row" * (error[0] <= error[1])
+        if error.factor is not None:
+            evidence += f", and about {error.factor:.3g} times as large"
+        else:
+            evidence += f", and its format explains up to {format_share(error.allowed)}"
+            evidence += ", though not in every row" * (error.distance <= error.allowed)
         return [Cause("weights-differ", evidence, WEIGHTS_FIX)]
 
     def warnings(self) -> list[str]:
@@ -168,8 +171,15 @@ class PortWeights:
             yield from (each for each in (own, *others) if each.shape == right.shape)
 
 
-def unexplained(own: Any, right: Any) -> tuple[float, float] | None:
-    """The relative distance and its limit, unless rounding or quantising may have left it."""
+class WeightError(NamedTuple):
+    distance: float
+    allowed: float
+    factor: float | None
+    """How many times the reference's it is, if rounding cannot have made it so."""
+
+
+def unexplained(own: Any, right: Any) -> WeightError | None:
+    """None if rounding or quantising may have left it."""
     rows = [each.reshape(len(each) if each.ndim > 1 else 1, -1) for each in (own, right)]
     step = max(_AT_ONCE // rows[0].shape[1], 1)
     sums = []
@@ -188,11 +198,13 @@ def unexplained(own: Any, right: Any) -> tuple[float, float] | None:
     ties = max(_ties(sample), _ties(rows[0][:256].T)) if own.ndim > 1 else 0.0
     # The levels of a float's grid lie further apart where most of the norm is.
     allowed = rounding + min(4 * ties, 0.04 + 1.5 * ties)
-    shrunk = abs(float(products.sum() / sizes.sum()))
-    is_scaled = shrunk > rounding + 3 * distance**2 + 5 * distance / own.numel() ** 0.5
+    gain = float(products.sum() / sizes.sum())
+    is_scaled = abs(gain) > rounding + 3 * distance**2 + 5 * distance / own.numel() ** 0.5
     worst = float((errors / sizes.clamp(min=float(sizes.mean()))).max().sqrt())
     is_explained = distance <= allowed and not is_scaled and worst <= min(6 * allowed, 0.9)
-    return None if is_explained and distance < 0.6 else (distance, allowed)
+    if is_explained and distance < 0.6:
+        return None
+    return WeightError(distance, allowed, 1 + gain if is_scaled else None)
 
 
 def equal_weight(own: Any, weights: Mapping[str, Any], name: str) -> str | None:
@@ -209,6 +221,8 @@ def _ties(rows: Any) -> float:
     """How often two neighbours are equal. On an even grid that is about the relative error."""
     length = min(_RUN, rows.shape[1])
     runs = rows[:, : rows.shape[1] // length * length].reshape(-1, length)[: 1 << 12]
+    # A block that was lost holds one value, which says nothing of the grid.
+    runs = runs[(runs != runs[:, :1]).any(1)]
     equal = (runs[:, None] == runs[:, :, None]).sum() - runs.numel()
     return float(equal) / max(runs.numel() * (length - 1), 1)
 

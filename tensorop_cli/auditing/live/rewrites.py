@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorop_cli.auditing.job import QUANTISED, some_layers
 from tensorop_cli.auditing.live.blame import Ledger
-from tensorop_cli.auditing.live.causes import JudgedSite
+from tensorop_cli.auditing.live.causes import Diagnoser, JudgedSite
 from tensorop_cli.auditing.live.judge import Judge
 from tensorop_cli.auditing.live.port_weights import PortWeights
 from tensorop_cli.auditing.live.segments import OUTPUT, Segment, blocks_of, segment_of
@@ -17,6 +17,7 @@ from tensorop_cli.check.reordering import described
 from tensorop_cli.check.results import Cause
 from tensorop_cli.core.text import format_share
 
+_FAULTS_OF_SUMS = ("half-accumulation", "partial-sum", "rounded-early", "step-skipped")
 _FEWEST_QUANTISED = 3
 _ENOUGH_TO_KNOW = 12
 _SPREAD = 3
@@ -26,7 +27,8 @@ _SPREAD = 3
 class Quantisation:
     """Many layers with matrices that are all a little off, and by no common factor."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_weights: bool) -> None:
+        self._has_weights = has_weights
         self._off: dict[int, float] = {}
         self._count = 0
 
@@ -39,20 +41,33 @@ class Quantisation:
 
     def explains(self, site: Site, segment: Segment) -> bool:
         """Once it is plain, later layers that are as far off need no replay."""
-        if len(self._off) < max(_ENOUGH_TO_KNOW, self._count / 2) or not segment.matrices:
+        is_plain = len(self._off) >= max(_ENOUGH_TO_KNOW, self._count / 2)
+        if self._has_weights or not (is_plain and segment.matrices):
             return False
         return 1 / _SPREAD < site.distance / median(self._off.values()) < _SPREAD
 
-    def settled(self, ledger: Ledger, failures: Sequence[JudgedSite]) -> list[JudgedSite]:
+    def settled(
+        self, ledger: Ledger, failures: Sequence[JudgedSite], diagnoser: Diagnoser
+    ) -> list[JudgedSite]:
         """Gives the failures that it does not explain."""
-        if len(self._off) < max(_FEWEST_QUANTISED, self._count / 3):
+        off = [each for each in failures if id(each.site) in self._off]
+        if len(off) < max(_FEWEST_QUANTISED, self._count / 3):
             return list(failures)
         usual, left = median(self._off.values()), []
+        # A fault in the one kernel that all these layers call looks the same from afar.
+        typical = min(off, key=lambda each: abs(each.site.distance - usual))
+        if any(each.id in _FAULTS_OF_SUMS for each in diagnoser.searched(typical)[:1]):
+            return list(failures)
         evidence = (
             f"the weights look quantised: {len(self._off):,} of {self._count:,} layers with "
             f"matrices are off, by about {format_share(usual)}, so their code could not be judged"
         )
         fix = "pass --weights with the port's own: its GGUF file, or its dequantised state dict"
+        if self._has_weights:
+            fix = (
+                "see that --weights has the port's own, dequantised and under its layers' names; "
+                "if activations are quantised too, pass --precision"
+            )
         for each in failures:
             is_near = (
                 each.site.distance < min(_SPREAD * usual, ALIKE) and each.outcome.factor is None

@@ -10,7 +10,7 @@ from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.auditing.drift import held_dtype
 from tensorop_cli.auditing.job import AuditJob, Findings
 from tensorop_cli.auditing.live.blame import Ledger
-from tensorop_cli.auditing.live.causes import Diagnoser, JudgedSite
+from tensorop_cli.auditing.live.causes import STALE_CACHE, Diagnoser, JudgedSite
 from tensorop_cli.auditing.live.judge import Judge, SiteVerdict
 from tensorop_cli.auditing.live.matching import matched
 from tensorop_cli.auditing.live.partners import Partners, partners_by_name
@@ -64,7 +64,7 @@ def audit_live(job: AuditJob, port: Trace, reader: Reader, progress: Progress | 
             weights = PortWeights(stored, model, recording, partners)
             judge = _judge_for(job, port, run, weights, stored)
             diagnoser = Diagnoser(judge, recording, weights, Replayer(job.settings), run.steps)
-            _diagnose(ledger, _judged(ledger, judge, weights, rest), diagnoser)
+            _diagnose(ledger, _judged(ledger, diagnoser, rest), diagnoser, run)
             ledger.blame_results(job.partial)
             ledger.refuse_unjudged(job.partial)
             ledger.warnings += weights.warnings() if job.weights is not None else []
@@ -112,16 +112,15 @@ def _judge_for(
     return Judge(weights.at, precision, stated, padding, stored.has_blocks, checkpoint)
 
 
-def _judged(
-    ledger: Ledger, judge: Judge, weights: PortWeights, progress: Progress | None
-) -> list[JudgedSite]:
+def _judged(ledger: Ledger, diagnoser: Diagnoser, progress: Progress | None) -> list[JudgedSite]:
     """Those that need a diagnosis. The rest are written in the ledger."""
-    recording, failures, quantisation = ledger.recording, [], Quantisation()
+    recording, judge, weights = ledger.recording, diagnoser.judge, diagnoser.weights
+    failures, quantisation = [], Quantisation(weights.are_given)
     for number, site in enumerate(recording.sites):
         segment = segment_of(recording, site)
         if segment.unknown and site.call.module.training and "random" in segment.unknown:
             raise InputError(segment.unknown, "Put the model in eval mode.")
-        if not weights.used and quantisation.explains(site, segment):
+        if quantisation.explains(site, segment):
             outcome = SiteVerdict(False, site.distance, None)
         else:
             outcome = judge.outcome(site, segment)
@@ -138,11 +137,12 @@ def _judged(
             failures.append(judged)
         if progress:
             progress(number + 1, len(recording.sites))
-    failures = undone_orders(ledger, judge, failures)
-    return failures if weights.used else quantisation.settled(ledger, failures)
+    return quantisation.settled(ledger, undone_orders(ledger, judge, failures), diagnoser)
 
 
-def _diagnose(ledger: Ledger, failures: Sequence[JudgedSite], diagnoser: Diagnoser) -> None:
+def _diagnose(
+    ledger: Ledger, failures: Sequence[JudgedSite], diagnoser: Diagnoser, run: Run
+) -> None:
     work, searched = 0.0, Counter[str]()
     for judged in failures:
         if ledger.is_blamed(judged):
@@ -152,7 +152,13 @@ def _diagnose(ledger: Ledger, failures: Sequence[JudgedSite], diagnoser: Diagnos
         if searches := is_first or work < _WORK_SEARCHED:
             searched[series] += 1
             work += work_of(judged.segment.program)
-        ledger.blame(judged, diagnoser.causes(judged, searches))
+        causes = diagnoser.causes(judged, searches)
+        if causes[0].id == STALE_CACHE and run.may_search_beams:
+            raise InputError(
+                f"{ledger.port.name} may hold a beam search, whose rows cannot be lined up",
+                "Capture decoding with one beam, and a different prompt in each row.",
+            )
+        ledger.blame(judged, causes)
 
 
 def _different_inputs(port: Trace, judged: JudgedSite) -> InputError:

@@ -39,6 +39,15 @@ class Run(NamedTuple):
         tensors = {k: v for k, v in self.keywords.items() if isinstance(v, torch.Tensor)}
         return {k: Recorded(k, partial(as_tensor, k, v)) for k, v in tensors.items()}
 
+    @property
+    def may_search_beams(self) -> bool:
+        """Whether it decodes one prompt in several rows, which may swap their caches."""
+        given = (*self.args, *self.keywords.values())
+        first = next((each for each in given if isinstance(each, torch.Tensor)), None)
+        if first is None or not self.steps or first.ndim < 2:
+            return False
+        return len(first[:, : self.steps[0]].unique(dim=0)) < len(first)
+
     def start(self) -> Any:
         """On copies, since a model may change its inputs."""
         given = mapped(_copied, (list(self.args), dict(self.keywords)))
