@@ -168,7 +168,7 @@ class Search:
             ).values()
         except (ValueError, IndexError):  # An edit may leave shapes that no rule for noise fits.
             return False
-        if own.match or allowance.dtype is None:
+        if own.match or allowance.dtype is None or own.allowance.dtype is None:
             return own.match
         wider = own.allowance._replace(spread=np.maximum(own.allowance.spread, allowance.spread))
         return assess(self.got.values, output, wider).match

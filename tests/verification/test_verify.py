@@ -245,8 +245,13 @@ def test_a_parameter_that_is_bound_or_stated_is_no_error(brief):
 
 
 def test_an_input_that_the_kernel_does_not_name_is_listed(brief):
-    report = hunt(lambda x, eps, **others: sound(x, 1, eps), widths=[8])
+    report = hunt(lambda x, eps: sound(x, 1, eps), widths=[8])
     assert report.match and "weight, which the kernel does not name" in report.record["not_tried"]
+
+
+def test_a_kernel_that_takes_any_keyword_is_given_every_input(brief):
+    report = hunt(lambda x, eps, **others: sound(x, 1, eps), widths=[8])
+    assert report.causes[0].id == "weight-ignored"
 
 
 @pytest.mark.parametrize("op", ["rmsnorm", "groupnorm", "batchnorm"])
