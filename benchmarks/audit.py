@@ -60,10 +60,17 @@ def flan_t5():
     return model, lambda m, _: m(**inputs, decoder_input_ids=inputs.input_ids[:, :6])
 
 
-def mpnet():
-    name = "sentence-transformers/all-mpnet-base-v2"
-    model, inputs = transformers.AutoModel.from_pretrained(name), audit_others.texts(name)
+def encoder(name, loader=transformers.AutoModel):
+    model, inputs = loader.from_pretrained(name), audit_others.texts(name)
     return model, lambda m, _: m(**inputs)
+
+
+def gpt2():
+    name = "openai-community/gpt2"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(
+        audit_others.TEXTS[0], return_tensors="pt"
+    )
+    return transformers.AutoModelForCausalLM.from_pretrained(name), lambda m, _: m(**tokens)
 
 
 def vit():
@@ -77,7 +84,15 @@ MODELS = {name: lambda name=name: decoder(name) for name in ("smollm2", "distilg
 MODELS |= {"resnet50": resnet50, "wav2vec2": wav2vec2, **audit_others.MODELS}
 # The faults cannot be planted in its nested tensors.
 del MODELS["encoder"]
-HELD_OUT = {each.__name__: each for each in (flan_t5, mpnet, vit)}
+MODELS |= {"flan_t5": flan_t5, "vit": vit}
+MODELS["mpnet"] = lambda: encoder("sentence-transformers/all-mpnet-base-v2")
+HELD_OUT = {
+    "gpt2": gpt2,
+    "roberta": lambda: encoder("FacebookAI/roberta-base", transformers.AutoModelForMaskedLM),
+    "reranker": lambda: encoder(
+        "cross-encoder/ms-marco-MiniLM-L6-v2", transformers.AutoModelForSequenceClassification
+    ),
+}
 
 
 def is_norm(module):
