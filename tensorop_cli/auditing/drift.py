@@ -206,6 +206,14 @@ def fitting_dtypes(tensor: Tensor, dtypes: Sequence[DType]) -> Sequence[DType]:
     return dtypes
 
 
+def is_rectified(x: Tensor, y: Tensor) -> bool:
+    """Whether y is x with zeros for its negative values."""
+    if x.layout.shape != y.layout.shape or not (x.layout.dtype.is_float and x.layout.size):
+        return False
+    pairs = zip(rows_of(x), rows_of(y), strict=True)
+    return all(np.array_equal(np.maximum(a, 0), b) for a, b in pairs)
+
+
 def largest_of(tensor: Tensor) -> float:
     return max(float(np.abs(rows).max()) for rows in rows_of(tensor))
 

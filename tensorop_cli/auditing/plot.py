@@ -13,6 +13,7 @@ _MOST_NAMES = 32
 def plot_drift(path: str, layers: Sequence[AuditedLayer], first: AuditedLayer | None) -> None:
     from matplotlib.figure import Figure
 
+    layers = [each for each in layers if each.verdict in _COLOURS]
     figure = Figure(figsize=(10, 6), dpi=110, layout="constrained")
     axes = figure.subplots()
     sizes = [n for each in layers for n in (each.drift, each.allowed) if n and n < math.inf]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from tensorop_cli.auditing.drift import Drift
+from tensorop_cli.auditing.drift import Drift, is_rectified
 from tensorop_cli.auditing.job import layer_title
 from tensorop_cli.auditing.limits import DriftLimits, Known, distance, drift_causes
 from tensorop_cli.auditing.padding import padding_in
@@ -151,7 +151,9 @@ class Walk:
                 narrow = None
             elif not narrow and port and reference and drift and self._limits.is_far(drift, scope):
                 narrow, rounded = self._precision.of_weights(port, reference), "a weight of it"
-            known, allowed = self._judge(own, partner, drift, scope, False, is_replayed, narrow)
+            is_far = drift and is_main and self._limits.is_far(drift, scope)
+            is_exempt = is_replayed or bool(is_far and _are_relus(port, reference))
+            known, allowed = self._judge(own, partner, drift, scope, False, is_exempt, narrow)
             made = known if made is None else made | known
             if drift and found.drift is None:
                 found.drift, found.is_wrong = drift.plain, known.is_wrong or known.is_rounded
@@ -225,3 +227,14 @@ class Walk:
 
 def _rounding(what: str, narrow: DType | None) -> list[Cause]:
     return [rounded_early(what, narrow)] if narrow else []
+
+
+def _are_relus(*calls: LayerCall | None) -> bool:
+    """A ReLU may keep a row's errors and drop nearly all its values, so its drift has no limit."""
+    return all(
+        call
+        and call.inputs
+        and call.outputs
+        and is_rectified(*(each[first_name(each)].open() for each in (call.inputs, call.outputs)))
+        for call in calls
+    )

@@ -44,6 +44,17 @@ def test_one_row_may_drift_as_far_as_the_worst_before_it_explains(tmp_path, rows
     assert first_fault(tmp_path, seeded(64, 32), reference, port) == layer
 
 
+def test_a_relu_may_leave_little_of_a_row_but_its_errors(tmp_path):
+    x = seeded(256, 64)
+    x[0, :32], x[0, 32:] = -100, 1
+    noise = 0.6 * seeded(64) * (torch.arange(256) == 0)[:, None]
+    reference = [torch.clone, torch.clone, torch.relu]
+    port = [torch.Tensor.bfloat16, lambda x: (x + noise).bfloat16(), torch.relu]
+    assert first_fault(tmp_path, x, reference, port) is None
+    port[2] = lambda x: (x.relu() + 2 * noise).bfloat16()
+    assert first_fault(tmp_path, x, reference, port) == "2"
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("experts", "chosen"), [(8, 2), (128, 8)])
 @pytest.mark.parametrize("tokens", [8, 256])

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from small_llama import (
+    HIDDEN,
     TOKENS,
     captured,
     faults_in,
@@ -96,6 +97,26 @@ def test_every_faulty_layer_is_found_with_its_line(path):
     assert report.record["first_fault"]["layer"] == "model.layers.0.self_attn"
     assert "scaled_dot_product_attention" in report.causes[0].source.text
     assert report.causes[0].figures["estimate"] == pytest.approx(0.225, rel=0.01)
+
+
+def test_faults_of_wiring_are_named(path):
+    model = random_model("phi3", pad_token_id=0)
+    port = port_of(model, torch.bfloat16)
+    first, second = port.model.layers
+    first.mlp.gate_up_proj.weight.copy_(first.mlp.gate_up_proj.weight.roll(HIDDEN, 0))
+    first.register_forward_hook(lambda _, given, output: given[0])
+
+    def normed_residual(x, **keywords):
+        x = second.input_layernorm(x)
+        x = x + second.self_attn(x, **keywords)[0]
+        return x + second.mlp(second.post_attention_layernorm(x))
+
+    second.forward = normed_residual
+    assert faults_in(audit(captured(path, port), model)) == {
+        "model.layers.0.mlp.gate_up_proj": "operands-swapped",
+        "model.layers.0": "step-skipped",
+        BLOCK: "operands-swapped",
+    }
 
 
 def test_a_fault_is_named_beside_padding(path):

@@ -74,12 +74,16 @@ class Ledger:
     def holder(self, site: Site, judge: Judge, segment: Segment, outcome: SiteVerdict) -> LayerCall:
         """The port's call that has the tensor or, of several, the most errors."""
         calls = self._partners[site.call.place].calls
-        if not calls[1:] or outcome.match or outcome.unfollowed or site.role == "inputs":
+        if not calls[1:] or outcome.unfollowed or site.role == "inputs":
             return calls[0]
+        ends = np.cumsum([first_of(each.outputs).open().layout.shape[-1] for each in calls])
+        if outcome.match:
+            columns = site.source.columns
+            moved = 0 if columns is None else np.argmax(columns != np.arange(columns.size))
+            return calls[int(np.searchsorted(ends, moved, "right"))]
         trials = judge.trials(site, segment, outcome.form)
         errors = [np.abs(each.got.values - each.judgement.want) for each in trials]
         by_column = np.concatenate([e.reshape(-1, e.shape[-1]).mean(0) for e in errors])
-        ends = np.cumsum([first_of(each.outputs).open().layout.shape[-1] for each in calls])
         return calls[int(np.argmax([each.mean() for each in np.split(by_column, ends[:-1])]))]
 
     def enter(self, judged: JudgedSite, cost: float | None) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from tensorop_cli.api.arrays import as_tensor
 from tensorop_cli.auditing.drift import held_dtype
+from tensorop_cli.auditing.job import layer_title
 from tensorop_cli.auditing.live.heads import head_causes
 from tensorop_cli.auditing.live.judge import Judge, JudgedPart, SiteVerdict
 from tensorop_cli.auditing.live.port_weights import PortWeights, equal_weight
@@ -33,6 +35,9 @@ from tensorop_cli.tracing.writer import corner_of
 
 STALE_CACHE = "stale-cache"
 _BUDGET = 2e8
+_NEARBY = 6
+"""How many earlier tensors are tried in place of an operand."""
+_REWIRE = "pass each tensor where the reference does"
 
 
 class JudgedSite(NamedTuple):
@@ -99,8 +104,7 @@ class Diagnoser(NamedTuple):
                     f"{judged.what} is the output of {other.call.layer}, "
                     f"and in the reference {nodes[0].caller.function}"
                 )
-                fix = "pass each tensor where the reference does"
-                return [Cause("operands-swapped", evidence, fix, stage="addressing")]
+                return [Cause("operands-swapped", evidence, _REWIRE, stage="addressing")]
         return []
 
     def _rounding(self, judged: JudgedSite) -> list[Cause]:
@@ -157,6 +161,8 @@ class Diagnoser(NamedTuple):
         trials = self.judge.trials(site, segment, outcome.form)
         if (trial := next((each for each in trials if not each.judgement.match), None)) is None:
             return []
+        if not trial.got.dtype.is_float and (late := list(self._in_decoding(judged, trial))):
+            return late
         call = ReferenceCall(site.call.module, (), {}, "torch")
         check = ReferenceCheck(call, by_heads(trial.segment).program, {OUTPUT: trial.got})
         graph = Graph(check.program, trial.precision.half, {})
@@ -168,8 +174,28 @@ class Diagnoser(NamedTuple):
         ):
             return late
         if found[0].id == UNKNOWN:
-            return [judged.unexplained(found[0].evidence)]
+            return self._other_operand(judged) or [judged.unexplained(found[0].evidence)]
         return [_for_model(judged, each) for each in found]
+
+    def _other_operand(self, judged: JudgedSite) -> list[Cause]:
+        """It passes an earlier tensor on, or reads one for another, as for a residual."""
+        site, segment, *_ = judged
+        before = takewhile(lambda each: each is not site, self.recording.sites)
+        earlier = [each for each in before if each.source.shape == site.source.shape]
+        for other in (each for each in earlier if each.source.identity == site.source.identity):
+            evidence = f"{judged.what} is {_described(other)}, unchanged"
+            return [Cause("step-skipped", evidence, "take the reference's steps between the two")]
+        if any(node.kind == "product" for node in segment.nodes):
+            return []
+        for (at, own), other in product(segment.given.items(), earlier[-_NEARBY:]):
+            changed = segment._replace(given=segment.given | {at: other})
+            is_alike = own.source.shape == other.source.shape and other.source.dtype.is_float
+            if is_alike and own is not other and self.judge.outcome(site, changed).match:
+                evidence = (
+                    f"{judged.what} is as if it read {_described(other)} for {_described(own)}"
+                )
+                return [Cause("operands-swapped", evidence, _REWIRE, stage="addressing")]
+        return []
 
     def _in_decoding(self, judged: JudgedSite, trial: JudgedPart) -> Iterator[Cause]:
         shape, bad = trial.got.values.shape, trial.judgement.bad
@@ -202,6 +228,10 @@ def _for_model(judged: JudgedSite, cause: Cause) -> Cause:
         if cause.evidence.startswith("as if")
         else cause
     )
+
+
+def _described(site: Site) -> str:
+    return site.title if site.role == "outputs" else f"the input of {layer_title(site.call.layer)}"
 
 
 def _recorded(name: str, array: object) -> Recorded:

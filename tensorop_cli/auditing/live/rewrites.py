@@ -16,6 +16,7 @@ from tensorop_cli.auditing.live.tape import Site
 from tensorop_cli.check.reordering import described
 from tensorop_cli.check.results import Cause
 from tensorop_cli.core.text import format_share
+from tensorop_cli.tensors.tensor import HostArray
 
 _FAULTS_OF_SUMS = ("half-accumulation", "partial-sum", "rounded-early", "step-skipped")
 _FEWEST_QUANTISED = 3
@@ -121,13 +122,22 @@ def undone_orders(ledger: Ledger, judge: Judge, failures: Sequence[JudgedSite]) 
         ]:
             site = earlier[0]
         judged = ledger.judged_at(site)
-        order = described(site.source.columns)  # type: ignore[arg-type]
-        evidence = f"{judged.what} has the reference's columns {order}, and nothing undoes that"
-        fix = "keep the reference's order, or make the code that reads it follow the new one"
-        ledger.blame(judged, [Cause("wrong-pairing", evidence, fix, source=judged.line)])
+        ledger.blame(judged, [_not_undone(judged, site.source.columns)])  # type: ignore[arg-type]
     if not kept and not any(id(s) in reordered for f in left for s in f.segment.given.values()):
         sites = list(reordered.values())
         layers = list(dict.fromkeys(ledger.judged_at(each).port.layer for each in sites))
         order = described(sites[0].source.columns)  # type: ignore[arg-type]
         ledger.notes.append(f"{some_layers(layers)} permuted, {order}, which a later layer undoes")
     return left
+
+
+def _not_undone(judged: JudgedSite, columns: HostArray) -> Cause:
+    """A few long runs of columns are the parts of a fused tensor, such as gate and up."""
+    runs = np.diff([0, *np.flatnonzero(np.diff(columns) != 1) + 1, columns.size])
+    if runs.size <= 3 and runs.min() > max(columns.size / 16, 1):
+        name, what = "operands-swapped", "the parts of a fused tensor in another order"
+    else:
+        name, what = "wrong-pairing", f"the reference's columns {described(columns)}"
+    fix = "keep the reference's order, or make the code that reads it follow the new one"
+    evidence = f"{judged.what} has {what}, and nothing undoes that"
+    return Cause(name, evidence, fix, source=judged.line)

@@ -52,6 +52,15 @@ class Site(NamedTuple):
         """The call whose own code made it. None for the model's inputs."""
         return self.call if self.role == "outputs" else self.call.parent
 
+    @property
+    def title(self) -> str:
+        """What a cause calls the tensor."""
+        if self.role == "inputs":
+            return self.name
+        layer = self.call.layer.rpartition(".")[2]
+        layer = self.call.layer if layer.isdecimal() else layer
+        return f"the output of {layer}" if self.is_main else f"output {self.name} of {layer}"
+
 
 class Recording:
     def __init__(self, nodes: list[Node]) -> None:
@@ -184,7 +193,7 @@ class _Cutter:
                     continue
             else:
                 site = Site(call, role, name, is_main, node, source, distance)
-                given = steps.new_input(_title(site), source.values, tensor)
+                given = steps.new_input(site.title, source.values, tensor)
                 recording.sites.append(site)
                 if node not in recording.given and node not in recording.weights:
                     recording.replaced.setdefault(node, given)
@@ -213,12 +222,3 @@ def _refuse_other_shapes(inputs: Tensors, own: Recordings, fits: dict[str, Fitte
 def _paused() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
-
-
-def _title(site: Site) -> str:
-    """What a cause calls the tensor."""
-    if site.role == "inputs":
-        return site.name
-    layer = site.call.layer.rpartition(".")[2]
-    layer = site.call.layer if layer.isdecimal() else layer
-    return f"the output of {layer}" if site.is_main else f"output {site.name} of {layer}"
