@@ -70,6 +70,8 @@ class Model:
     arithmetic: Arithmetic
     data: ClassVar[tuple[str, ...]] = ("x",)
     """The operands that have the shape of x."""
+    scaled_by: ClassVar[str] = ""
+    """The operand, if any, that is each channel's factor."""
     added_last: ClassVar[str] = ""
     """The operand, if any, that is added after all else."""
     summed_like: ClassVar[str] = ""
@@ -80,6 +82,10 @@ class Model:
     @property
     def reach(self) -> Reach:
         return "element"
+
+    @property
+    def is_gradient(self) -> bool:
+        return "dy" in self.data
 
     @property
     def when_empty(self) -> float:
@@ -99,6 +105,10 @@ class Model:
     def effective(self, arrays: Arrays) -> Arrays:
         """The operands of some rows as the formulas take them, from those that are stored."""
         return arrays
+
+    def effective_side(self, name: str, stored: HostArray) -> HostArray:
+        """Likewise, for all of one operand that has a value for each channel."""
+        return stored
 
     def variant(self, inputs_as: DType | None) -> "ModelVariant | None":
         """Another definition that a sound kernel may follow."""

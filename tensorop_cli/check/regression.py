@@ -91,6 +91,21 @@ def least_squares(
     return [Estimate(found[:, k, None], noise[:, k, None]) for k in range(len(terms))]
 
 
+def pooled(each: Estimate) -> tuple[float, float] | None:
+    """One number from each row's estimate of it, and its standard error."""
+    value, noise = np.broadcast_arrays(*each)
+    usable = np.isfinite(value) & np.isfinite(noise) & (noise > 0)
+    if not usable.any():
+        return None
+    value, noise = value[usable], noise[usable]
+    weights = (noise.min() / noise) ** 2
+    mean = float(np.average(value, weights=weights))
+    # Rows that disagree by more than their noise widen the error.
+    scatter = max(1.0, np.sum(((value - mean) / noise) ** 2) / max(1, value.size - 1))
+    error = float(noise.min() * np.sqrt(scatter / weights.sum()))
+    return (mean, error) if error and np.isfinite(mean + error) else None
+
+
 def recover(sample: Sample, terms: Terms) -> Recovered:
     (want, bound, _), got, groups = sample.right, sample.got, terms.groups
     v = max(sample.model.arithmetic.v, (sample.subject.dtype or FLOAT64).bits.roundoff)

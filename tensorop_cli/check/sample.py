@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -159,7 +160,7 @@ class Sample:
         return measured((model or self.model).measure(arrays["x"].shape[1], arrays), arrays)
 
     def once(self, find: Callable[..., _Found], *more: object) -> _Found:
-        """`find(self, *more)`, which several guesses may share."""
+        """`find(self, *more)`, computed once and remembered."""
         if find not in self._found:
             self._found[find] = find(self, *more)
         found: _Found = self._found[find]
@@ -192,6 +193,11 @@ class Sample:
             expected = channel_values(subject, shares.reshape(3, -1, 1))
         value, bound = (np.broadcast_to(each, self.got.shape) for each in expected[:2])
         return Expected(value, bound)
+
+    def expect_as(self, **settings: Any) -> Expected:
+        """What the output would be if the model had these settings. The rows must be whole."""
+        model = replace(self.model, **settings)
+        return self.expect(model, measures=self.measure(self.arrays, model))
 
     def by_channel(self, values: HostArray) -> HostArray:
         """Values laid out as the rows are, with a line for each channel in their place."""

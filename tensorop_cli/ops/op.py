@@ -25,7 +25,7 @@ class SideInput(NamedTuple):
     gives: str | None = None
     """The parameter that this tensor's values stand for, in place of being an operand."""
     on_request: bool = False
-    """It makes the op another one, so a probe has it only when it is asked for."""
+    """Giving it changes what the op computes, so a probe has it only when it is asked for."""
     non_negative: bool = False
     """A negative value is refused, before anything is computed."""
 

@@ -48,7 +48,7 @@ class _OpSpecification:
         self._job, self._runtime, op = job, runtime, job.op
         sides, params = [each.name for each in op.inputs], [each.name for each in op.params]
         required = [each.name for each in op.inputs if each.required]
-        # Only a kernel that names it is given an input that makes the op another one.
+        # An input that changes what the op computes goes only to a kernel that names it.
         rare = {each.name for each in op.inputs if each.on_request} | set(
             op.forward.outputs if op.forward else ()
         )

@@ -79,7 +79,7 @@ def _in_a_tail(places: Places, tail: Tail, holds: str, freedom: Freedom) -> Caus
 
 
 def _elsewhere(places: Places, holds: str, vague: bool) -> Cause:
-    """A vague one yields to any stage that fits."""
+    """If `vague`, the cause ranks below any other stage that fits."""
     evidence = f"the wrong elements hold {holds}, as if never written; they are {places.describe()}"
     fix = "see that the grid, the loop's steps and the store's mask reach every element"
     freedom = Freedom.LAST_RESORT if vague else Freedom.UNNAMED_PLACES

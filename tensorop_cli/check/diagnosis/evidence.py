@@ -8,7 +8,7 @@ from tensorop_cli.check.results import UNKNOWN, Freedom
 from tensorop_cli.check.sample import Sample
 
 _FITTED = (Freedom.ONE_NUMBER, Freedom.ANY_NUMBER, Freedom.EVERY_ROW)
-# Each has dozens of usual forms, so one of them comes near any factor that has three digits.
+# Each has dozens of forms. On one half-precision row, some form fits almost any factor.
 _OF_MANY_FORMS = ("padding-counted", "stale-maximum", "wrong-count")
 # An edited formula has a wider bound, which alone makes its misfit somewhat smaller.
 _BEATS_PLAIN = 1.7
@@ -19,7 +19,7 @@ def with_evidence(sample: Sample, fits: list[Fit], plain: list[Fit], by_rows: bo
     """`plain` are the fits of one factor or offset. `by_rows`: each row's own numbers fit too."""
     want, dtype = np.nan_to_num(sample.right.value), sample.subject.dtype
     if sample.bias_weights is not None:
-        # Every element is within its bound, so those that weigh in the bias are all there is.
+        # The only evidence is the bias, so it must come from several elements.
         shares = np.abs(sample.bias_weights * want)
         if shares.sum() ** 2 < _LEAST_VALUES * np.square(shares).sum():
             return [each for each in fits if each.cause.id == UNKNOWN]
@@ -46,7 +46,8 @@ def with_evidence(sample: Sample, fits: list[Fit], plain: list[Fit], by_rows: bo
 def unless_plain(sample: Sample, fits: list[Fit], plain: list[Fit]) -> list[Fit]:
     """Drops the edits of a formula that do no better than one factor or offset.
 
-    On a row or two, any fault in the statistics is a factor, so there an exact one is believed.
+    On one or two rows every fault in the statistics is a factor. There an edit is kept if the
+    dump is float32 or wider, whose digits it could not match by chance.
     """
     is_exact = sample.subject.dtype is not None and sample.subject.dtype.itemsize >= 4
     as_plain = min((each.misfit for each in plain), default=np.inf)

@@ -1,17 +1,18 @@
 """What an op family tells `--check` and `probe`: its models, and its kernels' faults."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorop_cli.check.case import Case
-from tensorop_cli.check.diagnosis.alternatives import Alternative
+from tensorop_cli.check.diagnosis.alternatives import Alternative, other_axes
 from tensorop_cli.check.model import Expected, Model
 from tensorop_cli.check.probe_values import Aim, SideValues
 from tensorop_cli.check.regression import Estimate, Term, Terms
 from tensorop_cli.check.results import Cause, Stage
-from tensorop_cli.check.rows import Rows
+from tensorop_cli.check.rows import Arrays, Rows
 from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.core.dtypes import DType
@@ -52,11 +53,11 @@ class Fault(NamedTuple):
     fixed: tuple[Guesser, ...] = ()
     """Formulas with nothing to fit."""
     fitted: tuple[Guesser, ...] = ()
-    """Tried only on errors past the bound, since one could be made to fit rounding."""
+    """Guesses that fit a number. Rounding errors could fit one too, so they need larger errors."""
     changes: Callable[[Sample], Iterator[Change]] | None = None
     alternatives: Callable[[Case], Iterator[Alternative]] | None = None
     usual: Guesser | None = None
-    """Its first guess is the fault's usual form. An input on which that passes does not show it."""
+    """Its first guess is the fault's usual form. If that passes, the input hides the fault."""
     aims: tuple[Aim, ...] = ()
     """The probes that show it."""
 
@@ -72,9 +73,17 @@ def changing(id: str, stage: Stage, changes: Callable[[Sample], Iterator[Change]
     return Fault(id, stage, changes=changes, usual=usual)
 
 
+def with_arrays(cause: Cause, changes: Callable[[Arrays], Arrays]) -> Change:
+    return Change(cause, lambda sample: sample.reading(sample.arrays | changes(sample.arrays)))
+
+
 def formula(id: str, stage: Stage, guesser: Guesser, **more: Any) -> Fault:
     """A fault whose first guess is its usual form."""
     return Fault(id, stage, (guesser,), usual=guesser, **more)
+
+
+def wrong_axis(stage: Stage, flags_for: Callable[[Shape], str | None]) -> Fault:
+    return Fault("wrong-axis", stage, alternatives=partial(other_axes, flags_for=flags_for))
 
 
 class RecoveredSum(NamedTuple):
@@ -87,6 +96,8 @@ class RecoveredSum(NamedTuple):
     allowed: HostArray
     """How far from the total a sound kernel's may be."""
     recover: Callable[[], Estimate]
+    padding_terms: Mapping[str, HostArray | float] = {}
+    """What a zero past the row's end may add to it, in words and in value. The usual is first."""
 
     @property
     def found(self) -> Estimate:
@@ -103,6 +114,7 @@ class Sums(NamedTuple):
     """Whether the kernel divides them by the row's length."""
     are_added: bool = True
     """Whether the kernel adds these very terms, as it does not for statistics that it is given."""
+    may_be_padded: bool = False
 
 
 class Quantity(NamedTuple):
@@ -146,7 +158,7 @@ class OpCheck:
         return None
 
     def sums(self, sample: Sample) -> Iterator[Sums]:
-        """Each way to read the numbers recovered from the rows as sums. The usual one is first."""
+        """The sums behind each row, once for each way that kernels take them, the usual first."""
         yield from ()
 
     def may_overflow(self, sample: Sample) -> list[Quantity]:
@@ -166,7 +178,7 @@ class OpCheck:
         yield from ()
 
     def before_last_rounding(self, sample: Sample) -> Iterator[HostArray]:
-        """What sound kernels may have by then, but for a factor of one or two roundings."""
+        """The values that sound kernels may hold just before the last one or two roundings."""
         yield from ()
 
     def error_sizes(self, sample: Sample) -> HostArray:

@@ -52,7 +52,7 @@ class HalfSums(NamedTuple):
 
 
 def half_accumulation(op: OpCheck, stage: Stage, aims: tuple[Aim, ...]) -> Fault:
-    """For probes, and for what a match could not have shown. `accumulated` finds it."""
+    """It has only a usual form and probes, since `accumulated` finds this fault for every op."""
     return Fault(HALF_ACCUMULATION, stage, usual=partial(_in_one_accumulator, op), aims=aims)
 
 
@@ -88,7 +88,7 @@ def _is_wrong(each: RecoveredSum) -> bool:
 
 
 def _of_them_all(sums: Sequence[RecoveredSum], dtype: DType) -> Cause | None:
-    """In the words of the last, if each is like a half-precision sum."""
+    """The cause, worded for the last sum, if every sum errs as a half-precision one does."""
     for each in sums:
         if not (found := like_half_sums(each.terms, each.found, dtype)):
             return None
@@ -135,7 +135,8 @@ def like_half_sums(terms: HostArray, observed: Estimate, dtype: DType) -> HalfSu
     # How large the running sums get: signed terms mostly cancel.
     running = np.minimum(1, (np.abs(total) + np.sqrt(row_sum(terms**2))) / size)
     last_roundings = 5 * v * running + 3 * noise
-    # Errors of the right size prove little alone. Half sums also stall, or are half values.
+    # Errors of the right size prove little. So the sums must also all fall short, as stalled
+    # ones do, or be values of the half dtype.
     stalls = len(terms) >= 8 and (errors < 0).all()
     has_marks = stalls or any(
         _are_values_of(dtype, observed.value[usable] / n, observed.noise[usable] / n)
@@ -158,7 +159,7 @@ def like_half_sums(terms: HostArray, observed: Estimate, dtype: DType) -> HalfSu
             and (np.abs(errors) <= 3 * np.abs(simulated).max() + 5 * scatter + last_roundings).all()
             and np.median(np.abs(errors)) >= typical / 4
         ):
-            # From row to row, two orders differ only so much.
+            # The kernel may differ from this order about as much as the reverse order does.
             backwards = (half_sum(terms[:, ::-1], dtype, lanes) - total) / size
             usual = np.hypot(2 * np.std(backwards - simulated), np.median(last_roundings))
             if len(terms) < 8 or np.std(errors - simulated) <= usual:
@@ -168,7 +169,7 @@ def like_half_sums(terms: HostArray, observed: Estimate, dtype: DType) -> HalfSu
 
 def _are_values_of(dtype: DType, values: HostArray, noise: HostArray) -> bool:
     allowed = 5 * noise + 4 * FLOAT32.bits.roundoff * np.abs(values)
-    # A few values that are known to no better than a step are near one whatever they are.
+    # A value whose noise spans a step of the dtype is always near one of its values.
     if len(values) < 3 and (allowed >= dtype.bits.roundoff * np.abs(values)).all():
         return False
     return bool(np.mean(np.abs(dtype.rounded(values) - values) <= allowed) >= 0.85)

@@ -19,7 +19,7 @@ _LARGEST = FLOAT16.bits.largest
 
 
 def half_overflow(op: OpCheck, stage: Stage, aims: tuple[Aim, ...] = ()) -> Fault:
-    """It counts as not shown only where there is a probe that would show it."""
+    """Without `aims` no probe shows it, so a match does not list it as not shown."""
     alone, usual = partial(_overflow_alone, op), partial(_usual_overflow, op)
     fitted = (partial(_overflow_in_float16, op),)
     return Fault("half-overflow", stage, (alone,), fitted, usual=usual if aims else None, aims=aims)

@@ -23,7 +23,7 @@ _LEAST_UNNAMED_ERROR = 4
 
 
 def two_faults(sample: Sample, op: OpCheck, runtime: Runtime) -> list[Cause]:
-    """Any named one comes first, and comes alone if the other would add nothing."""
+    """A named fault comes first. An unnamed one beside it is dropped if its errors are slight."""
     found = []
     for first, rest in _first_faults(sample, op, runtime):
         fits = guesses.on_rows(rest, op, runtime)
@@ -72,7 +72,7 @@ def _first_faults(sample: Sample, op: OpCheck, runtime: Runtime) -> Iterator[tup
 
 
 def _rank(tried: tuple[float, Change]) -> float:
-    """Changes that differ by a factor on each row leave the same error, so the plainest leads."""
+    """Several changes may leave the same error, so the one with least freedom goes first."""
     error, change = tried
     return error * _HANDICAPS.get(change.cause.freedom, 100)
 

@@ -19,7 +19,7 @@ from tensorop_cli.check.diagnosis.ranking import best_causes, has_a_name, is_set
 from tensorop_cli.check.results import UNKNOWN, Cause, Freedom
 from tensorop_cli.check.sample import Sample, misfit_of
 
-# The chance of a tie is not worth several more passes over a larger tensor.
+# Past this size, a named cause is not compared with rivals that each need a pass over the tensor.
 _MOST_ELEMENTS_FOR_TIES = 1 << 22
 _OF_ARITHMETIC = ("statistics", "gradient", "accumulation", "arithmetic")
 
@@ -36,7 +36,7 @@ class Diagnosis(NamedTuple):
     def causes(self) -> list[Cause]:
         """Best first. Those that this input cannot tell apart are marked as a tie."""
         case, pair, causes = self.case, self.pair, best_causes(self.fits)
-        # One stage that fits is simpler than two, unless both of those have names.
+        # One unnamed fault is preferred to a pair, unless both faults of the pair have names.
         is_vague = not causes or causes[0].freedom >= Freedom.UNNAMED_SHARDS
         if not case.values_match and (is_vague or (pair and pair[-1].id != UNKNOWN)):
             causes = pair or causes or [_unexplained(case)]
@@ -46,7 +46,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(case: Case, op: OpCheck) -> Diagnosis:
-    """Every cause that fits one output. The dearer steps are taken only while none has a name."""
+    """Every cause that fits one output. The costly steps run only until a named cause fits."""
     if case.values_match:
         return Diagnosis(case, op, [], [])
     sample, fits = case.sample, []
@@ -65,7 +65,7 @@ def diagnose(case: Case, op: OpCheck) -> Diagnosis:
         fits += guesses.of_the_formula(sample, op)
     # 4. Elements that were never written, unless arithmetic gives their values.
     if not _is_arithmetic(fits) and (cause := unwritten(case)):
-        # It predicts no values, so is taken to fit as well as anything else does.
+        # This cause predicts no values, so it is given the best misfit so far.
         perfect = misfit_of(0.0, case.got.layout.size, case.subject.dtype)
         fits.insert(0, Fit(min((fit.misfit for fit in fits), default=perfect), cause))
     # 5. On the rows around the first mismatch: faults that relate a row to its neighbours.
@@ -86,13 +86,13 @@ def _as_other_outputs(
         others = chain(others, [Alternative(other_shape(case, op), case.subject, case.got)])
     is_brief = has_a_likely_name and prod(case.subject.rows.domain) > _MOST_ELEMENTS_FOR_TIES
     for each in others:
-        is_dear = sample and (each.subject.rows != case.subject.rows or not sample.has_whole_rows)
-        if not (is_brief and is_dear) and (misfit := each.misfit(case)):
+        is_costly = sample and (each.subject.rows != case.subject.rows or not sample.has_whole_rows)
+        if not (is_brief and is_costly) and (misfit := each.misfit(case)):
             yield Fit(misfit, each.cause)
 
 
 def _among_neighbours(window: Sample, op: OpCheck, is_new: bool) -> Iterator[Fit]:
-    """A window that is the sample itself has had its sums looked at already."""
+    """`is_new`: the window has other rows than the sample, whose sums step 1 has examined."""
     yield from displaced_results(window, op)
     yield from with_evidence(window, list(op.edits_across_rows(window)), [], False)
     if is_new and window.model.reach == "channel":

@@ -17,14 +17,14 @@ def has_a_name(fits: list[Fit]) -> bool:
 
 
 def best_causes(fits: list[Fit]) -> list[Cause]:
-    """The best guess, and any that fits as well without being free to fit every row."""
+    """The best cause, and those that tie with it. One with a number for each row never ties."""
     if not fits:
         return []
     first, *others = sorted(fits, key=lambda fit: fit.score)
     tied = {first.cause.id: first.cause}
     for misfit, cause in others if first.cause.id != UNKNOWN else ():
         is_modest = cause.freedom <= max(Freedom.ANY_NUMBER, first.cause.freedom)
-        # A named formula that divides by another count is the same fault, told more exactly.
+        # `wrong-count` only restates a cause such as `unbiased-variance`, so it is no rival.
         is_other = cause.id not in (UNKNOWN, "wrong-count")
         if misfit <= first.misfit * TIE and is_modest and is_other:
             tied.setdefault(cause.id, cause)

@@ -41,7 +41,7 @@ def named_sums(sample: Sample, op: OpCheck, namers: Sequence[_Namer]) -> Iterato
 
 
 def _suspects(pairs: list[tuple[RecoveredSum, HostArray]]) -> Iterable[list[RecoveredSum]]:
-    """A sum within its allowance may share the fault of another, or be past it only by noise."""
+    """The sums to blame: all that are slightly off, then all that are wrong, then the last."""
     wrong, off = (
         [
             each

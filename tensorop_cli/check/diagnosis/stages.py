@@ -184,8 +184,8 @@ def _unnamed(sample: Sample, terms: Terms, freedom: Freedom) -> Fit | None:
 
 
 def _of_row_values(sample: Sample) -> Fit | None:
-    """An output with one value a row is itself the number that would be recovered."""
-    # No formula fits the dump's last rounding, so this guess must not either.
+    """For an output with one value a row, such as rstd, which needs no regression."""
+    # The dump fits itself exactly, and would beat every formula. So it is given a rounding error.
     rounding = np.fmin(sample.model.arithmetic.half * np.abs(sample.got), sample.right.bound) / 3
     value = sample.got + np.nan_to_num(rounding, posinf=0)
     if not (misfit := sample.misfit(sample.right._replace(value=value))):

@@ -12,7 +12,7 @@ from tensorop_cli.check.diagnosis.half_sums import HALF_ACCUMULATION, half_sum, 
 from tensorop_cli.core.dtypes import FLOAT16
 from tensorop_cli.core.text import plural
 from tensorop_cli.ops.diagnosis.graph import NamedGraph
-from tensorop_cli.reference.edits import precision
+from tensorop_cli.reference.edits import arithmetic, precision
 from tensorop_cli.reference.edits.graph import Edit, Nodes
 from tensorop_cli.tensors.tensor import HostArray
 
@@ -83,8 +83,50 @@ def moved_steps(graph: NamedGraph) -> Iterator[Edit]:
         yield Edit("operands-swapped", f"it swapped `{graph.line(b)[1]}` with the sum", a, changed)
 
 
+def left_out_of_sums(graph: NamedGraph) -> Iterator[Edit]:
+    """A kernel reads each row twice, and a step is missing from one of the two loops."""
+    sums = [index for index, _ in graph.steps("sum")]
+    for edit in arithmetic.skipped_steps(graph):
+        later = graph.program.descendants(edit.nodes)
+        if edit.id == "step-skipped" and (chosen := [each for each in sums if each in later]):
+            changed: Nodes = {}
+            for each in chosen:
+                changed[each] = graph.nodes[each]._replace(
+                    run=partial(graph.value_under, edit.nodes, each), args=()
+                )
+            yield edit._replace(evidence=f"{edit.evidence}, for the sums only,", nodes=changed)
+
+
+def other_reductions(graph: NamedGraph) -> Iterator[Edit]:
+    """A sum that was never taken, or never divided, or whose 1 / n was taken in integers."""
+    sums = [index for index, _ in graph.steps("sum") if index != graph.output]
+    for index in sums:
+        changed = graph.replaced(index, lambda own, terms: terms)
+        yield Edit("step-skipped", "each element took its own term for the sum", index, changed)
+    counts = [index for index, _ in graph.steps("number") if arithmetic.is_count(graph, index)]
+    for group in [[each] for each in counts] + [counts] * (len(counts) > 1):
+        changed = graph.results(group, partial(np.full_like, fill_value=np.inf, dtype=float))
+        evidence = "it multiplied by 1 / n in integers, which is 0,"
+        yield Edit("wrong-count", evidence, graph.uses(group[0])[0], changed, {"count": 0})
+    if counts[1:]:
+        changed = graph.results(counts, np.ones_like)
+        yield Edit("wrong-count", "it divided no sum by n, starting", counts[0], changed)
+
+
+def other_guards(graph: NamedGraph) -> Iterator[Edit]:
+    """A magnitude for a square, and a floor for a small number that is added."""
+    for index, node in graph.named("mul", "add"):
+        first, second = map(graph.origin, node.args)
+        if node.name == "mul" and first == second:
+            changed = graph.replaced(index, lambda own, value, _: np.abs(value))
+            yield Edit("wrong-function", "it took the magnitude for the square", index, changed)
+        elif node.name == "add" and graph.nodes[second].kind == "number":
+            changed = graph.replaced(index, lambda own, *given: np.maximum(*given))
+            yield Edit("wrong-function", "it took the maximum for the addition", index, changed)
+
+
 def half_sums_in_lanes(graph: NamedGraph) -> Iterator[Edit]:
-    """A gradient says too little of the sums behind it, so their order must be guessed too."""
+    """Half-precision sums behind dx, where regression cannot recover them, in each order."""
     sums = [index for index, _ in graph.steps("sum")]
     if graph.stage(graph.output) != "gradient" or graph.output in sums:
         return
@@ -115,7 +157,7 @@ def overflows(graph: NamedGraph) -> Iterator[Edit]:
 
 
 def spread_along_columns(graph: NamedGraph) -> Iterator[Edit]:
-    """A reduction that drops its axis is broadcast the other way. The first row starts a block."""
+    """Without keepdims, row i's result goes to column i. The graph starts at a block of rows."""
     reductions = [i for i, node in graph.named("sum", "max", "min") if node.axes]
     width, sites = graph.nodes[graph.output].shape[1], [[each] for each in reductions]
     sums = [each for each in reductions if graph.stage(each) == "gradient"]

@@ -21,7 +21,7 @@ class NamedFormula(NamedTuple):
     keywords: Mapping[str, Any]
     output: str = "y"
     is_other_form: bool = False
-    """Within a row, each change to it is also a change to an earlier formula."""
+    """It is tried only across rows: within a row, an earlier formula has the same edits."""
 
     def with_arrays(self, change: Callable[[HostArray], HostArray]) -> "NamedFormula":
         arrays = {n: change(a) for n, a in self.keywords.items() if isinstance(a, np.ndarray)}

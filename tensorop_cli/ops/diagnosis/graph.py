@@ -55,9 +55,12 @@ class NamedGraph(Graph):
 
     def run(self, nodes: Nodes) -> HostArray | None:
         """The output with these nodes changed, or None if their shapes do not go together."""
-        program = self.program.edited(nodes)
-        stale = program.descendants(nodes)
         try:
-            return program.run({i: self.values[i] for i in self.live if i not in stale})[""]
+            return self.value_under(nodes, self.output)
         except InputError:
             return None
+
+    def value_under(self, nodes: Nodes, index: int) -> HostArray:
+        program = self.program.edited(nodes)._replace(outputs={"": index})
+        stale = program.descendants(nodes)
+        return program.run({i: self.values[i] for i in self.live if i not in stale})[""]

@@ -31,6 +31,9 @@ _OF_ARITHMETIC: tuple[_Family, ...] = (
     wiring.other_operands,
     sums.wrong_counts,
     sums.counted_padding,
+    edits.other_reductions,
+    edits.other_guards,
+    edits.left_out_of_sums,
     edits.half_sums_in_lanes,
 )
 """Where two give the same values, the earlier one names the cause."""
@@ -39,10 +42,10 @@ _ON_ONE_STEP = ("step-skipped", "wrong-function", "operands-swapped", "steps-reo
 _SUMS = ("centre", "variance", "divisor", "powers")
 _FIXES = dict.fromkeys((*_ON_ONE_STEP[1:], "gradient-term"), "compute it as that line does")
 _FIXES["rounded-early"] = "keep that value in float32"
-"""The others are those of a check against a reference."""
+"""Any other cause has the fix that a check against a reference gives it."""
 _MAY_BE_SMALL = ("gradient-term", "stale-maximum", HALF_ACCUMULATION)
 _MOST_CONFIRMED = 6
-# Among hundreds of edits, one would give this few bits of the dump by chance.
+# If the wrong values hold fewer bits than this, one of hundreds of edits may fit by chance.
 _LEAST_BITS = 22
 
 

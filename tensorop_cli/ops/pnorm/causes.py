@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorop_cli.check.case import Case
-from tensorop_cli.check.diagnosis.alternatives import other_axes
+from tensorop_cli.check.diagnosis.constants import Constant
 from tensorop_cli.check.diagnosis.coverage import unread_tail
 from tensorop_cli.check.diagnosis.faults import (
     Fault,
@@ -17,13 +16,10 @@ from tensorop_cli.check.diagnosis.faults import (
     RecoveredSum,
     Sums,
     formula,
+    wrong_axis,
 )
-from tensorop_cli.check.diagnosis.half_sums import (
-    half_accumulation,
-)
-from tensorop_cli.check.diagnosis.overflow import (
-    half_overflow,
-)
+from tensorop_cli.check.diagnosis.half_sums import half_accumulation
+from tensorop_cli.check.diagnosis.overflow import half_overflow
 from tensorop_cli.check.model import Expected
 from tensorop_cli.check.probe_values import overflow_aims, stall_aims
 from tensorop_cli.check.regression import Estimate
@@ -40,11 +36,7 @@ from tensorop_cli.ops.pnorm.passes import PNorm
 from tensorop_cli.tensors.tensor import HostArray
 
 _TAKE_ABS = "take abs(x) first, or pass --like megengine"
-_WRONG_AXIS = Fault(
-    "wrong-axis",
-    "statistics",
-    alternatives=partial(other_axes, flags_for=lambda axes: f"--dim {','.join(map(str, axes))}"),
-)
+_WRONG_AXIS = wrong_axis("statistics", lambda axes: f"--dim {','.join(map(str, axes))}")
 
 
 class PowersCheck(FormulaCheck):
@@ -62,10 +54,18 @@ class PowersCheck(FormulaCheck):
         raise NotImplementedError
 
     def faults(self, subject: Subject) -> list[Fault]:
-        p, faults = self._norm.p, [unread_tail("statistics"), _WRONG_AXIS]
+        other_p = Fault("wrong-constant", "statistics", fitted=(self._other_p,))
+        p, faults = self._norm.p, [unread_tail("statistics"), _WRONG_AXIS, other_p]
         overflows = half_overflow(self, "statistics", overflow_aims(p))
         stalls = half_accumulation(self, "statistics", stall_aims(p))
         return [overflows, stalls, *faults] if 0 < abs(p) < math.inf else faults
+
+    def _other_p(self, sample: Sample) -> Guesses:
+        def expect(p: float) -> Expected:
+            return sample.expect_as(norm=self._norm._replace(p=p))
+
+        usual = dict.fromkeys((2.0, 1.0, math.inf) * sample.has_whole_rows, "")
+        return Constant("wrong-constant", "p", self._norm.p, expect, usual).guesses()
 
     def operands(self, sample: Sample) -> dict[str, Any] | None:
         """Of the formula, if it has one. A part of a row is given the sum over all of it."""

@@ -52,6 +52,7 @@ def test_a_fault_rebuilt_from_a_public_report(monkeypatch, report):
 
 
 FAULTS = {
+    "softmax twice": ("softmax", "applied-twice", lambda x: softmax(softmax(x))),
     "no root": ("rmsnorm", "step-skipped", lambda x: x * rstd(x) ** 2),
     "no reciprocal": ("rmsnorm", "step-skipped wrong-function", lambda x: x / rstd(x)),
     "no square": ("rmsnorm", "step-skipped", lambda x: x / np.sqrt(mean(x) + EPS)),

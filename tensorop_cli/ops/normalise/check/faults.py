@@ -17,6 +17,8 @@ from tensorop_cli.check.diagnosis.faults import (
 )
 from tensorop_cli.check.diagnosis.half_sums import half_accumulation
 from tensorop_cli.check.diagnosis.overflow import half_overflow
+from tensorop_cli.check.diagnosis.padding import padding_counted
+from tensorop_cli.check.diagnosis.sides import run_twice, side_faults
 from tensorop_cli.check.probe_values import NARROW, overflow_aims, stall_aims
 from tensorop_cli.check.regression import Terms
 from tensorop_cli.check.results import UNKNOWN, Stage
@@ -90,14 +92,11 @@ class NormaliseCheck(FormulaCheck):
             return [residual]
         measures = "rstd" not in given and not model.frozen
         has_eps = measures or model.uses_running
-        has_affine = model.reach == "element" and not {"weight", "bias"}.isdisjoint(given)
         table = [
             *_of_statistics(self, model, measures, has_eps),
-            ("weight" in given, changing("weight-ignored", "affine", inputs.weight_ignored)),
-            ("bias" in given, changing("bias-ignored", "affine", inputs.bias_ignored)),
+            *((True, each) for each in side_faults(subject)),
             ("weight" in given, changing("one-plus-weight", "affine", inputs.one_plus_weight)),
-            (has_affine, Fault("weight-misplaced", "affine", changes=inputs.weight_misplaced)),
-            (has_affine, Fault("applied-twice", "affine", changes=inputs.applied_twice)),
+            (model.output == "y", Fault("applied-twice", "affine", changes=run_twice)),
             (not {"residual", "dsum"}.isdisjoint(given), residual),
             (
                 model.reach == "channel",
@@ -181,7 +180,6 @@ def _of_statistics(
     half_sums = half_accumulation(op, stage, stall_aims(2))._replace(fixed=rounds_mean)
     eps_value = Fault("eps-value", stage, (), (eps.eps_value,), usual=eps.nearby_eps)
     cancels = Fault("one-pass-variance", stage, (), (one_pass.one_pass_variance,))
-    padding = formula("padding-counted", stage, variants.padding_counted, aims=(NARROW,))
     return [
         (has_eps, eps_value._replace(aims=probes.eps_aims(model.eps))),
         (has_eps, formula("eps-outside-sqrt", stage, variants.eps_outside_sqrt)),
@@ -195,7 +193,7 @@ def _of_statistics(
         (model.centred, formula("mean-not-subtracted", stage, variants.mean_not_subtracted)),
         (measures and not model.centred, Fault(UNKNOWN, stage, (variants.mean_subtracted,))),
         (measures and model.centred, Fault("wrong-count", stage, (), (variants.undivided_mean,))),
-        (measures, padding._replace(fitted=(variants.padding_estimated,))),
+        (measures, padding_counted(op, stage, NARROW, variants.padded_divisors)),
         (True, Fault("rstd-is-variance", stage, (variants.rstd_is_variance,))),
         (measures, unread_tail(stage)),
     ]

@@ -13,7 +13,13 @@ _Given = dict[str, Any]
 
 
 def _normalised(
-    x: Any, eps: Any, centres: bool, centre: Any = None, variance: Any = None, rstd: Any = None
+    x: Any,
+    eps: Any,
+    centres: bool,
+    centre: Any = None,
+    variance: Any = None,
+    rstd: Any = None,
+    in_one_pass: bool = False,
 ) -> _Given:
     centred = x
     if centres:
@@ -21,7 +27,9 @@ def _normalised(
             centre = mean(x)
         centred = x - centre
     if rstd is None:
-        if variance is None:
+        if in_one_pass:
+            variance = mean(x * x) - centre * centre
+        elif variance is None:
             variance = mean(centred * centred)
         rstd = 1 / np.sqrt(variance + eps)
     h = centred * rstd
@@ -75,9 +83,9 @@ def formulas(sample: Sample) -> Iterator[NamedFormula]:
     given: _Given = {"x": sample.x, "eps": model.eps, "centres": model.centred}
     further = "dsum" if model.output == "dx" else "" if model.is_gradient else "bias"
     given |= {name: arrays[name] for name in ("weight", "dy", further) if name in arrays}
-    if "rstd" in arrays:
+    if "rstd" in arrays and not model.uses_running:
         given |= {"centre": m.mean, "rstd": m.rstd}
-    elif model.reach == "channel" or not sample.has_whole_rows:
+    elif model.uses_running or model.reach == "channel" or not sample.has_whole_rows:
         given |= {"centre": m.mean, "variance": m.variance}
     if model.reach == "channel":
         yield NamedFormula(_of_channels, given, model.output)
@@ -86,4 +94,7 @@ def formulas(sample: Sample) -> Iterator[NamedFormula]:
             yield NamedFormula(backward, given | {"form": form}, "dx", form == "rstd outside")
     elif model.output in ("y", "mean", "rstd"):
         holds_variance = model.output == "rstd" and model.rstd_holds_variance
-        yield NamedFormula(forward, given, "variance" if holds_variance else model.output)
+        output = "variance" if holds_variance else model.output
+        yield NamedFormula(forward, given, output)
+        if model.centred and "centre" not in given and output != "mean":
+            yield NamedFormula(forward, given | {"in_one_pass": True}, output)

@@ -1,33 +1,29 @@
 """Wrong gradients that are more than one step from the formula."""
 
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
 from tensorop_cli.check.diagnosis.faults import Guesses
-from tensorop_cli.check.model import Expected
 from tensorop_cli.check.regression import Term, Terms, recover
 from tensorop_cli.check.results import UNKNOWN, Cause, Freedom
 from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.sums import row_sum
-from tensorop_cli.ops.normalise.check.statistics import model_of
+from tensorop_cli.ops.normalise.check.statistics import expect_with, model_of
 
 
 def terms_of_training(sample: Sample) -> Guesses:
     """In inference the statistics are constants, so dx has one term."""
     if not sample.has_whole_rows:
         return
-    m, (right, bound, _) = sample.measures, sample.right
-    h = m.normalised(sample.x)
-    first, second = row_sum(right) / m.width, h * row_sum(right * h) / m.width
     cause = Cause(
         "gradient-term",
         "dx has the terms mean(g) and h * mean(g * h), which belong to training",
         "in inference, use dx = dy * weight * rstd",
         figures={"term": "mean(g), mean(g * h)"},
     )
-    size = np.abs(right) + np.abs(first) + np.abs(second) + row_sum(np.abs(right)) / m.width
-    yield cause, Expected(right - first - second, bound + 4 * sample.model.arithmetic.v * size)
+    yield cause, expect_with(sample, model=replace(model_of(sample), frozen=False))
 
 
 def mixed_summands(sample: Sample) -> Guesses:

@@ -97,6 +97,7 @@ class Measures(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class NormaliseModel(Model):
     data = ("x", "dy", "residual", "dsum")
+    scaled_by = "weight"
     added_last = "bias"
     summed_like = "weight"
 
@@ -158,6 +159,9 @@ class NormaliseModel(Model):
             arrays["mean"] = arrays["running_mean"]
             arrays["rstd"] = 1 / np.sqrt(arrays["running_var"] + self.eps)
         return arrays
+
+    def effective_side(self, name: str, stored: HostArray) -> HostArray:
+        return stored + self.weight_offset * (name == "weight")
 
     def with_operand(self, arrays: Arrays, name: str, values: HostArray) -> Arrays:
         changed = arrays | {"addend" if name == "x" and self.sum_dtype else name: values}

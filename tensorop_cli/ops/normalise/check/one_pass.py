@@ -48,7 +48,7 @@ def one_pass_variance(sample: Sample) -> Guesses:
     for dtype, freedom in dtypes.items():
         roundoff = dtype.bits.roundoff
         reach = (6 * roundoff + 3 * in_sums) * second_moment
-        # One row that is wrong, among others as ill-conditioned that are not, is something else.
+        # Cancellation spoils most ill-conditioned rows. If it spoilt few, the fault is another.
         measurable = ~(noise > roundoff * second_moment)
         least = np.minimum(roundoff * second_moment / 10, m.variance / 50)
         disturbed = ~(np.abs(variance - m.variance) < least)

@@ -161,9 +161,7 @@ def _sums_of_statistics(sample: Sample) -> Iterator[Sums]:
     """The squares may have been taken about the right mean, the kernel's own, or 0."""
     model, m, x = model_of(sample), sample.measures, sample.x
     n, saved = m.width, "rstd" in sample.arrays
-    shows_mean = model.output == "mean" or (
-        model.centred and (model.output == "y" or model.needs_whole_rows)
-    )
+    has_mean = model.centred and (model.output != "dx" or model.needs_whole_rows)
 
     def mean() -> Estimate:
         return sample.once(implied_statistics).mean or Estimate(m.mean, 0 * m.mean)
@@ -186,16 +184,22 @@ def _sums_of_statistics(sample: Sample) -> Iterator[Sums]:
 
     def about(centre: HostArray | float, is_zero: bool = False) -> Sums:
         def rebuilt(used: list[HostArray]) -> Expected:
-            own = used[0] / n if shows_mean else m.mean
+            own = used[0] / n if has_mean else m.mean
             return expect_statistics(sample, own, used[-1] / n - own**2 * is_zero)
 
         right = 1 / m.rstd**2 - model.eps if saved else m.variance + (m.mean - centre) ** 2
         terms, allowed = right + 0 * x if saved else (x - centre) ** 2, 2 * m.rstd_error / m.rstd**2
-        last = RecoveredSum("squares", terms, right * n, allowed * n, partial(squares, is_zero))
-        return Sums("statistics", [*[of_x] * shows_mean, last], rebuilt, are_added=not saved)
+        of_zero = {} if is_zero or not model.centred else {"mean^2": centre**2}
+        found = partial(squares, is_zero)
+        last = RecoveredSum("squares", terms, right * n, allowed * n, found, of_zero)
+        sums = [*[of_x] * has_mean, last]
+        return Sums("statistics", sums, rebuilt, are_added=not saved, may_be_padded=not saved)
+
+    def as_mean(used: list[HostArray]) -> Expected:
+        return expect_statistics(sample, used[0] / n, None)
 
     if model.output == "mean":
-        yield Sums("statistics", [of_x], lambda used: expect_statistics(sample, used[0] / n, None))
+        yield Sums("statistics", [of_x], as_mean, may_be_padded=True)
         return
     yield about(m.mean)
     if model.centred and not saved:

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES
 from tensorop_cli.check.diagnosis.faults import Guesses
 from tensorop_cli.check.diagnosis.half_sums import HALF_ACCUMULATION, halves_of
+from tensorop_cli.check.diagnosis.padding import padded_widths
+from tensorop_cli.check.model import Expected
 from tensorop_cli.check.results import UNKNOWN, Cause, Freedom
-from tensorop_cli.check.sample import Sample
+from tensorop_cli.check.sample import FIT, Sample
 from tensorop_cli.core.text import format_share
 from tensorop_cli.ops.normalise.check.statistics import (
     expect_statistics,
     expect_with,
-    implied_statistics,
     model_of,
 )
 
@@ -29,23 +29,39 @@ def eps_outside_sqrt(sample: Sample) -> Guesses:
         "add eps before taking the root: sqrt(variance + eps)",
     )
     yield cause, expect_with(sample, m.restated(None, 1 / (m.spread + eps)))
+    # PyTorch's `x.std() + eps` has two faults, so it is tried only where n - 1 alone does not fit.
+    for _, unbiased in unbiased_variance(sample):
+        if sample.excess(unbiased).max() > FIT:
+            evidence = f"{cause.evidence}, with the variance divided by n - 1"
+            both = cause._replace(evidence=evidence, fix=f"{cause.fix}; and divide by n")
+            spread = m.spread * (m.width / (m.width - 1)) ** 0.5
+            yield both, expect_with(sample, m.restated(None, 1 / (spread + eps)))
 
 
 def undivided_mean(sample: Sample) -> Guesses:
     """Such a mean swamps x, so the sums cannot be recovered from the output."""
-    m, eps = sample.measures, model_of(sample).eps
-    n, fix = m.width, f"divide by {m.width:,}, the number of values summed"
-    about_sum = m.variance + (m.mean * (n - 1)) ** 2
-    for which, variance in (
-        ("sum of x is", about_sum),
-        ("sums of x and squares are", about_sum * n),
-    ):
-        evidence = f"the {which} not divided at all"
-        used = m.restated(m.mean * n, 1 / np.sqrt(variance + eps))
-        moved = used.mean_error * n
-        used = used._replace(mean_error=moved, rstd_error=m.rstd_error + moved)
+    n = sample.measures.width
+    for which, count in (("sum of x is", n), ("sums of x and squares are", 1)):
+        evidence, fix = f"the {which} not divided at all", f"divide by {n:,}"
         cause = Cause("wrong-count", evidence, fix, Freedom.ONE_NUMBER, {"count": 1})
-        yield cause, expect_with(sample, used)
+        yield cause, _divided_by(sample, 1, count)
+
+
+def padded_divisors(sample: Sample) -> Guesses:
+    """The squares are about a mean that rstd and dweight do not show."""
+    n, is_needed = sample.measures.width, sample.model.reach != "element" or not sample.bad.any()
+    for width in padded_widths(sample) if is_needed and model_of(sample).centred else ():
+        evidence = f"the sums of rows of {n:,} are divided by the padded width, {width:,}"
+        cause = Cause("padding-counted", evidence, f"divide by {n:,}")
+        yield cause._replace(figures={"padded_width": width}), _divided_by(sample, width, width)
+
+
+def _divided_by(sample: Sample, of_x: int, of_squares: int) -> Expected:
+    m, n = sample.measures, sample.measures.width
+    variance = (m.variance + (m.mean * (n / of_x - 1)) ** 2) * n / of_squares
+    used = m.restated(m.mean * n / of_x, 1 / np.sqrt(variance + model_of(sample).eps))
+    moved = used.mean_error * n / of_x
+    return expect_with(sample, used._replace(mean_error=moved, rstd_error=m.rstd_error + moved))
 
 
 def unbiased_variance(sample: Sample) -> Guesses:
@@ -62,13 +78,12 @@ def unbiased_variance(sample: Sample) -> Guesses:
 
 def mean_subtracted(sample: Sample) -> Guesses:
     if sample.has_whole_rows:
-        centred = replace(model_of(sample), centred=True)
         cause = Cause(
             UNKNOWN,
             "the values are those of layernorm, which subtracts each row's mean",
             "leave the mean in, or check it as layernorm",
         )
-        yield cause, expect_with(sample, sample.measure(sample.arrays, centred), centred)
+        yield cause, sample.expect_as(centred=True)
 
 
 def mean_not_subtracted(sample: Sample) -> Guesses:
@@ -98,67 +113,6 @@ def mean_not_subtracted(sample: Sample) -> Guesses:
         yield missing._replace(stage="gradient"), expect_with(sample, m, plain)
 
 
-def padding_counted(sample: Sample) -> Guesses:
-    """Rows are padded to a block size as a whole, or along each of their last axes."""
-    runs, n = sample.subject.rows.runs, sample.measures.width
-    widths = {n // run * -(-run // block) * block for run in runs for block in BLOCK_SIZES}
-    for width in sorted(width for width in widths if n < width <= max(16 * n, 1024)):
-        yield from _padded(sample, width, Freedom.NONE)
-
-
-def padding_estimated(sample: Sample) -> Guesses:
-    """A padded width that is no usual multiple."""
-    implied = sample.once(implied_statistics)
-    m, ratios = sample.measures, []
-    if implied.mean:
-        ratios.append(np.sum(m.mean**2) / np.sum(m.mean * implied.mean.value))
-    if implied.variance:
-        ratios.append(np.median(m.variance / implied.variance.value))
-    for width in {round(m.width * ratio) for ratio in ratios if 1 < ratio < 1024} - {m.width}:
-        yield from _padded(
-            sample,
-            width,
-            Freedom.ROUND_NUMBER if _is_padding(m.width, width) else Freedom.EVERY_ROW,
-        )
-
-
-def _is_padding(width: int, padded: int) -> bool:
-    """No kernel pads a row to over twice its length, unless to a power of two."""
-    return padded % 64 == 0 and (padded <= 2 * max(width, 192) or padded.bit_count() == 1)
-
-
-def _padded(sample: Sample, width: int, freedom: Freedom) -> Guesses:
-    m, n = sample.measures, sample.measures.width
-    zeros, mean = width - n, m.mean * n / width
-    own_squares = n * (m.variance + (m.mean - mean) ** 2)
-
-    def found(how: str, fix: str) -> Cause:
-        evidence = f"the statistics fit rows of {n:,} padded to {width:,} with zeros{how}"
-        return Cause("padding-counted", evidence, fix, freedom, {"padded_width": width})
-
-    divide, mask = f"divide by {n:,}", "mask the padding after subtracting the mean"
-    if not model_of(sample).centred:
-        yield found("", divide), expect_statistics(sample, None, own_squares / width)
-        return
-    variants = (
-        (found("", f"{divide}, and {mask}"), mean, (own_squares + zeros * mean**2) / width),
-        (found(", which count in the divisor", divide), mean, own_squares / width),
-        (
-            found(", each of which adds mean^2 to the squares", mask),
-            None,
-            m.variance + zeros * m.mean**2 / n,
-        ),
-        (found(", in the variance's divisor", divide), None, m.variance * n / width),
-        (
-            found(", in the variance only", f"{divide}, and {mask}"),
-            None,
-            (n * m.variance + zeros * m.mean**2) / width,
-        ),
-    )
-    for cause, shifted, variance in variants:
-        yield cause, expect_statistics(sample, shifted, variance)
-
-
 def rstd_is_variance(sample: Sample) -> Guesses:
     model, m = model_of(sample), sample.measures
     other = replace(model, rstd_holds_variance=not model.rstd_holds_variance)
@@ -176,8 +130,6 @@ def rstd_is_variance(sample: Sample) -> Guesses:
         if not model.rstd_holds_variance:
             total = m._replace(spread=1 / m.rstd)
             yield found("rstd holds variance + eps", fix), sample.expect(other, measures=total)
-            cause = Cause(UNKNOWN, "rstd holds sqrt(variance + eps)", "store its reciprocal")
-            yield cause, sample.expect(measures=m.restated(None, 1 / m.rstd))
     elif "rstd" in sample.arrays:
         saved = sample.arrays["rstd"]
         rstd = saved if model.rstd_holds_variance else 1 / np.sqrt(saved + model.eps)

@@ -7,31 +7,31 @@ from functools import partial
 
 import numpy as np
 
+from tensorop_cli.check.diagnosis.constants import epsilon
 from tensorop_cli.check.diagnosis.faults import Fault, Guesses
 from tensorop_cli.check.model import Expected
 from tensorop_cli.check.probe_values import Aim, Elements
 from tensorop_cli.check.regression import Estimate, Term, Terms
-from tensorop_cli.check.results import Cause, Freedom
+from tensorop_cli.check.results import Cause
 from tensorop_cli.check.sample import Sample
 from tensorop_cli.check.subject import Subject
 from tensorop_cli.check.sums import Arithmetic, row_sum
 from tensorop_cli.core.dtypes import DType
 from tensorop_cli.ops.diagnosis.formula import NamedFormula
 from tensorop_cli.ops.pnorm import formulas
-from tensorop_cli.ops.pnorm.causes import (
-    PowersCheck,
-)
+from tensorop_cli.ops.pnorm.causes import PowersCheck
 from tensorop_cli.ops.pnorm.normalize.model import NormalizeModel
 from tensorop_cli.ops.pnorm.normalize.passes import Normalize
 from tensorop_cli.tensors.tensor import HostArray
 
-_USUAL_EPS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 0.0)
-_USES_OF_EPS: dict[str, Callable[[HostArray, float], HostArray]] = {
-    "max(norm, {:.3g})": np.maximum,
-    "norm + {:.3g}": np.add,
-    "sqrt(norm^2 + {:.3g})": lambda norm, eps: np.sqrt(norm**2 + eps),
-    "sqrt(max(norm^2, {:.3g}))": lambda norm, eps: np.maximum(norm, math.sqrt(eps)),
+_Divisor = Callable[[HostArray, float], HostArray]
+_USES_OF_EPS: dict[str, tuple[_Divisor, int, bool]] = {
+    "max(norm, eps)": (np.maximum, 1, False),
+    "(norm + eps)": (np.add, 1, True),
+    "sqrt(norm^2 + eps)": (lambda norm, eps: np.sqrt(norm**2 + eps), 2, True),
+    "sqrt(max(norm^2, eps))": (lambda norm, eps: np.maximum(norm, math.sqrt(eps)), 2, False),
 }
+"""Each with the power of the norm that eps meets, and whether it is added to that."""
 
 
 class NormalizeCheck(PowersCheck):
@@ -68,29 +68,25 @@ class NormalizeCheck(PowersCheck):
 
 def nearby_eps(sample: Sample) -> Guesses:
     other = 1e-12 if _model(sample).eps == 1e-6 else 1e-6
-    yield Cause("eps-value", ""), _divided(sample, np.maximum(sample.measures.norm, other))
+    yield Cause("eps-value", ""), _with_eps(sample, np.maximum, other)
 
 
 def other_eps(sample: Sample) -> Guesses:
-    own, norm, row = _model(sample).eps, sample.measures.norm, sample.worst_row()
-    used, right = float(sample.once(_implied_norms).value[row, 0]), float(norm[row, 0])
-    fitted = (used, used - right, used * used - right * right, used * used)
-    for (formula, divisor), estimate in zip(_USES_OF_EPS.items(), fitted, strict=True):
-        values = dict.fromkeys(_USUAL_EPS, Freedom.ROUND_NUMBER)
-        if 0 < estimate <= 1e-2:
-            values.setdefault(estimate, Freedom.ANY_NUMBER)
-        for eps, freedom in values.items():
-            cause = Cause(
-                "eps-value",
-                f"the values fit x / {f'({formula})' if '(' not in formula else formula}".format(
-                    eps
-                )
-                + f", not x / max(norm, {own:g})",
-                f"divide by max(norm, {own:g}), in float32",
-                freedom,
-                {"estimate": eps},
-            )
-            yield cause, _divided(sample, divisor(norm, eps))
+    own, norm, used = _model(sample).eps, sample.measures.norm, sample.once(_implied_norms)
+    for words, (divisor, power, is_added) in _USES_OF_EPS.items():
+        # A floor shows only in the rows that it raised.
+        shows = is_added | sample.bad.any(axis=1, keepdims=True)
+        noise = np.where(shows, power * used.noise * used.value ** (power - 1), np.inf)
+        implied = Estimate(used.value**power - is_added * norm**power, noise)
+        eps = epsilon("eps", math.nan, partial(_with_eps, sample, divisor))
+        for cause, expected in eps.fitted(sample, implied):
+            value, right = cause.figures["estimate"], f"max(norm, {own:g})"
+            evidence = f"the values fit x / {words} with eps = {value:.3g}, not x / {right}"
+            yield cause._replace(evidence=evidence, fix=f"divide by {right}, in float32"), expected
+
+
+def _with_eps(sample: Sample, divisor: _Divisor, eps: float) -> Expected:
+    return _divided(sample, divisor(sample.measures.norm, eps))
 
 
 def _implied_norms(sample: Sample) -> Estimate:

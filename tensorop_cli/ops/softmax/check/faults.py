@@ -5,11 +5,12 @@ from functools import cache, partial
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.alternatives import other_axes
 from tensorop_cli.check.diagnosis.coverage import unread_tail
-from tensorop_cli.check.diagnosis.faults import Fault, Order, RecoveredSum, Sums
+from tensorop_cli.check.diagnosis.faults import Fault, Order, RecoveredSum, Sums, wrong_axis
 from tensorop_cli.check.diagnosis.half_sums import half_accumulation
 from tensorop_cli.check.diagnosis.overflow import half_overflow
+from tensorop_cli.check.diagnosis.padding import padding_counted
+from tensorop_cli.check.diagnosis.sides import run_twice
 from tensorop_cli.check.probe_values import LONG_ROW, Aim, Elements, Values
 from tensorop_cli.check.regression import Estimate, Term, Terms, recover
 from tensorop_cli.check.results import UNKNOWN
@@ -26,13 +27,7 @@ from tensorop_cli.ops.softmax.check.model import SoftmaxGradientModel, SoftmaxMo
 from tensorop_cli.ops.softmax.kernels.interface import Form
 from tensorop_cli.tensors.tensor import HostArray
 
-_WRONG_AXIS = Fault(
-    "wrong-axis",
-    "statistics",
-    alternatives=partial(
-        other_axes, flags_for=lambda axes: None if axes[1:] else f"--dim {axes[0]}"
-    ),
-)
+_WRONG_AXIS = wrong_axis("statistics", lambda axes: None if axes[1:] else f"--dim {axes[0]}")
 
 
 class SoftmaxCheck(FormulaCheck):
@@ -46,6 +41,7 @@ class SoftmaxCheck(FormulaCheck):
 
     def faults(self, subject: Subject) -> list[Fault]:
         aim = partial(_aim, self._form)
+        negative = aim("negative", "padding: a zero would outweigh every logit", _negative)
         return [
             Fault(
                 "max-not-subtracted",
@@ -63,21 +59,16 @@ class SoftmaxCheck(FormulaCheck):
             Fault(
                 "wrong-temperature",
                 "affine",
-                (temperature.usual_temperatures, temperature.in_base_two),
+                (temperature.usual_temperatures, *[temperature.in_base_two] * self._form.log),
                 (temperature.fitted_temperature,),
                 usual=temperature.usual_temperatures,
             ),
-            Fault(
-                "padding-counted",
-                "statistics",
-                fitted=(totals.padding_counted,),
-                usual=totals.usual_padding,
-                aims=(aim("negative", "padding: a zero would outweigh every logit", _negative),),
-            ),
+            padding_counted(self, "statistics", negative),
             half_accumulation(self, "statistics", _stall_aims(self._form)),
             half_overflow(self, "statistics"),
             unread_tail("statistics"),
             Fault("not-finite", "arithmetic", fitted=(totals.log_of_softmax,) * self._form.log),
+            Fault("applied-twice", "affine", changes=run_twice),
             Fault(UNKNOWN, "affine", (totals.other_form,)),
             _WRONG_AXIS,
         ]

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorop_cli.check.diagnosis.coverage import BLOCK_SIZES
 from tensorop_cli.check.diagnosis.faults import Guesses, Order, RecoveredSum, Sums
 from tensorop_cli.check.model import Expected
 from tensorop_cli.check.regression import Estimate, Term, Terms
@@ -15,8 +14,6 @@ from tensorop_cli.check.sums import row_sum
 from tensorop_cli.core.dtypes import FLOAT16, FLOAT32
 from tensorop_cli.ops.softmax.check.model import SoftmaxModel
 from tensorop_cli.tensors.tensor import HostArray
-
-_USUAL_BLOCK = 32
 
 
 def model_of(sample: Sample) -> SoftmaxModel:
@@ -62,16 +59,17 @@ def row_terms(sample: Sample) -> Terms:
 def recovered_sums(sample: Sample) -> Iterator[Sums]:
     """About each row's maximum; then about one for all rows, in case the maxima were mixed too."""
     m = sample.measures
+    padding = {"exp(0 - maximum)": np.exp(-m.maximum), "exp(0)": 1.0}
 
     def in_units_of(unit: HostArray | float) -> Sums:
         def found() -> Estimate:
             return Estimate(*(each * unit for each in sample.once(implied_totals)))
 
         terms, total = np.exp(sample.once(exponents)) * unit, m.total * unit
-        each = RecoveredSum("exponentials", terms, total, m.error * total, found)
+        each = RecoveredSum("exponentials", terms, total, m.error * total, found, padding)
         return Sums("statistics", [each], lambda used: with_totals(sample, used[0] / unit), False)
 
-    yield in_units_of(1.0)
+    yield in_units_of(1.0)._replace(may_be_padded=True)
     yield in_units_of(np.exp(m.maximum - m.maximum.max()))._replace(are_added=False)
 
 
@@ -138,44 +136,3 @@ def log_of_softmax(sample: Sample) -> Guesses:
             Freedom.RANGE_OF_OVERFLOW,
         )
         yield cause, sample.right._replace(value=np.where(lost, got, sample.right.value))
-
-
-def usual_padding(sample: Sample) -> Guesses:
-    if zeros := -sample.measures.width % _USUAL_BLOCK:
-        yield from _padded(sample, zeros, Freedom.NONE)
-
-
-def padding_counted(sample: Sample) -> Guesses:
-    m = sample.measures
-    round_counts = {-m.width % block for block in BLOCK_SIZES} - {0}
-    for zeros in sorted(round_counts):
-        yield from _padded(sample, zeros, Freedom.ROUND_NUMBER)
-    implied, fitted = sample.once(implied_totals), set()
-    for each_adds in (np.exp(-m.maximum), 1.0):
-        counts, noise = (implied.value - m.total) / each_adds, implied.noise / each_adds
-        usable = np.isfinite(counts) & (noise > 0) & np.isfinite(noise)
-        if usable.any():
-            weights = (noise[usable].min() / noise[usable]) ** 2
-            fitted.add(round(float(np.average(counts[usable], weights=weights))))
-    for zeros in sorted(fitted - round_counts):
-        if 0 < zeros <= max(m.width, BLOCK_SIZES[-1]):
-            yield from _padded(sample, zeros, Freedom.ANY_NUMBER)
-
-
-def _padded(sample: Sample, zeros: int, freedom: Freedom) -> Guesses:
-    m, width = sample.measures, sample.measures.width + zeros
-
-    def found(how: str, fix: str) -> Cause:
-        evidence = f"the sums fit rows of {m.width:,} padded to {width:,} with zeros, {how}"
-        return Cause("padding-counted", evidence, fix, freedom, {"padded_width": width})
-
-    maximum = np.maximum(m.maximum, 0)
-    total = m.total * np.exp(m.maximum - maximum) + zeros * np.exp(-maximum)
-    yield (
-        found("each of which counts as a logit", "load the padding as -inf, not as 0"),
-        sample.expect(measures=m._replace(maximum=maximum, total=total)),
-    )
-    yield (
-        found("each of which adds exp(0) to the sum", "mask the padding after exp, not before"),
-        with_totals(sample, m.total + zeros),
-    )
