@@ -196,7 +196,9 @@ def skipped_steps(graph: Graph) -> Iterator[Edit]:
                 continue
             others = [each for each in node.args if each != arg]
             what = graph.step_name(index)
-            if len(node.args) == 2 and others:
+            if node.name == "div" and at == 1 and others and graph.describe(others[0]) == "1":
+                what = "the reciprocal"
+            elif len(node.args) == 2 and others:
                 word = {"mul": "by", "div": "by", "add": "of", "sub": "of"}.get(node.name, "with")
                 what += f" {word} {graph.describe(others[0])}"
             cause, evidence = _skipping(graph, index, others, f"it left out {what}")

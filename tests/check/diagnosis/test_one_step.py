@@ -124,6 +124,11 @@ def test_the_cause_quotes_its_line_and_has_that_line_s_stage():
     assert "`y = y + bias`" in cause.evidence
 
 
+def test_an_rstd_that_holds_the_deviation():
+    (cause,) = check("rmsnorm", X, got={"rstd": 1 / rstd(X)[:, 0]}).causes
+    assert cause.id == "step-skipped" and "left out the reciprocal" in cause.evidence
+
+
 def test_a_norm_of_signed_values():
     assert ids(check("norm", X, p=1, got=X.sum(-1, keepdims=True))) == ["step-skipped"]
 
