@@ -171,8 +171,8 @@ def broadcast_to(array, shape):
     return array._viewed(np.broadcast_to(array._host, shape))
 
 
-def swapaxes(array, first, second):
-    return array._viewed(array._host.swapaxes(first, second))
+def swapaxes(a, axis1, axis2):
+    return a._viewed(a._host.swapaxes(axis1, axis2))
 
 
 def _joining(function):
