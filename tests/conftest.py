@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import signal
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+# As the command does: BLAS's idle threads would spin on the cores of the other test processes.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Many tests start the command, which would otherwise compile the package each time.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # A run in the background or under nohup starts with these ignored, and so would its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import oracle
 import pytest
-from accuracy_cases import BACKWARD, CASES, FORWARD, PS, QUICK, Case
+from accuracy_cases import BACKWARD, CASES, FORWARD, IN_TWO_DTYPES, PS, QUICK, Case
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from op_support import KERNELS, call, recorded, run_to_arrays, save
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 FOR_EVERY_KERNEL = {case.id for case in QUICK}
+FOR_ONE_KERNEL = {case.id for case in IN_TWO_DTYPES}
 
 
 def tiny_budget(case):
@@ -32,7 +33,7 @@ def test_promise_holds_whole_and_in_tiny_tiles(case):
     expected = oracle.expect(case.op, x, **keywords)
     # Tiny tiles are slow, so the kernels take turns at them on all but a few cases of each kind.
     in_turn = KERNELS[zlib.crc32(case.id.encode()) % len(KERNELS)]
-    tiled = KERNELS if case.id in FOR_EVERY_KERNEL else [in_turn]
+    tiled = KERNELS if case.id in FOR_EVERY_KERNEL else [in_turn] * (case.id in FOR_ONE_KERNEL)
     runs = [{"kernel": kernel} for kernel in KERNELS]
     runs += [{"kernel": kernel, "memory": tiny_budget(case), "threads": 1} for kernel in tiled]
     faults = []

@@ -15,6 +15,8 @@ from tensorop_cli.tensors.memory import array_tensor
 
 TINY = "48KiB"
 """A tile then has under a hundred elements, so only one sample of each op is tried."""
+EXPLAINED_IN_TINY = ("groupnorm", "layernorm-backward", "norm", "softmax", "matmul")
+"""Seeking a cause in such tiles is slow, so one op of each family does it."""
 SMALL_ERRORS = {"bf16": 2.0**-3, "f32": 1e-4}
 
 
@@ -26,11 +28,11 @@ def sample_of(op, dtype):
 IN_TINY_TILES = [sample_of(op, dtype) for op in OPS.values() for dtype in ("bf16", "f64")]
 
 
-def outputs_and_verdicts(call, memory=None, change=lambda tensor: tensor):
+def outputs_and_verdicts(call, memory=None, change=lambda tensor: tensor, explains=True):
     job = call.job(Settings.read({"memory": memory, "threads": 1}))
     outputs = run_op(job).found.outcome.tensors
     dumps = tuple((name, change(tensor)) for name, tensor in outputs.items())
-    checks = run_op(job._replace(checks=dumps)).found.checks
+    checks = run_op(job._replace(checks=dumps, explains=explains)).found.checks
     return outputs, {name: each.verdict for name, each in checks.items()}
 
 
@@ -60,9 +62,8 @@ def test_its_own_outputs_match(call, memory):
 @pytest.mark.parametrize("op", OPS)
 def test_one_wrong_value_is_found_in_each_output(op, dtype, memory):
     call = sample_of(OPS[op], dtype)
-    _, verdicts = outputs_and_verdicts(
-        call, memory, partial(one_value_changed, SMALL_ERRORS[dtype])
-    )
+    change = partial(one_value_changed, SMALL_ERRORS[dtype])
+    _, verdicts = outputs_and_verdicts(call, memory, change, not memory or op in EXPLAINED_IN_TINY)
     assert {each.figures.mismatches for each in verdicts.values()} == {1}
 
 

@@ -350,6 +350,15 @@ def _one_of_each(cases):
     return sorted(picked.values(), key=lambda case: case.id)
 
 
+def _in_two_dtypes(cases):
+    """Of cases that differ only in dtype: float64, whose arithmetic is its own, and one more."""
+    picked = {}
+    for case in sorted(cases, key=lambda case: zlib.crc32(case.id.encode())):
+        picked.setdefault((case._replace(dtype="").id, case.dtype == "f64"), case)
+    return sorted(picked.values(), key=lambda case: case.id)
+
+
 CASES = [*_widths(), *_long(), *_shapes(), *_operands(), *_values(), *_non_finite(), *_empty()]
 CASES += [*_residuals(), *_channels()]
 QUICK = _one_of_each(case for case in CASES if case.size <= 500)
+IN_TWO_DTYPES = _in_two_dtypes(CASES)
