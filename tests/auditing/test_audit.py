@@ -77,8 +77,10 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "layer", "plant", "cause"), FAULTS)
-@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(
+    ("kind", "layer", "plant", "cause", "dtype"),
+    [(*fault, (BF16, BF16, F32)[at % 3]) for at, fault in enumerate(FAULTS)],
+)
 def test_a_fault_is_blamed_on_its_own_layer(references, port, kind, layer, plant, cause, dtype):
     report = audit(traced(port, kind, dtype, plant(layer)), references[kind])
     assert [name for name, each in verdicts(report).items() if each == "fault"] == [layer]

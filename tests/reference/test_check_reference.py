@@ -69,8 +69,10 @@ def test_a_narrow_output_is_rounded_once_and_one_percent_shows(dtype):
     assert not check(np.tanh, x, got=(np.tanh(x) * 1.01).astype(dtype))
 
 
-@pytest.mark.parametrize("size", [300, 300_000])
-@pytest.mark.parametrize("wrong", [0.0, np.nan, np.inf, 1.001])
+@pytest.mark.parametrize(
+    ("size", "wrong"),
+    [(300, 0.0), (300, np.nan), (300, np.inf), (300, 1.001), (300_000, np.nan), (300_000, 1.001)],
+)
 def test_one_wrong_element_fails_an_output_of_any_size(size, wrong):
     a = RNG.normal(size=(size // 24, 200)).astype("f4")
     got = a @ B

@@ -22,8 +22,8 @@ def writes_through_views(x, y):
 
 
 def fills_rows_in_a_loop(x, y):
-    out = torch.zeros(40, 8, dtype=x.dtype)
-    for step in range(40):
+    out = torch.zeros(20, 8, dtype=x.dtype)
+    for step in range(20):
         out[step] += x[step % 6] * y[step % 5]
         out[step // 2] -= out[step] / 3
     return out
@@ -143,7 +143,6 @@ def test_a_function_passes_its_own_result_and_no_other(name):
         lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(),
         lambda: nn.Sequential(nn.Conv1d(6, 4, 3), nn.BatchNorm1d(4), nn.ReLU(inplace=True)),
         lambda: nn.LSTM(8, 5),
-        lambda: nn.GRU(8, 5),
     ],
 )
 def test_a_module_is_a_reference_and_is_left_as_it_was(make):

@@ -5,6 +5,8 @@ import pytest
 from tensorop_cli.testing import capture
 
 torch = pytest.importorskip("torch")
+# Its threads spin as they wait, so beside other workers small models run ten times slower.
+torch.set_num_threads(1)
 nn, functional = torch.nn, torch.nn.functional
 WIDTH, HEADS = 32, 2
 

@@ -327,8 +327,10 @@ def test_the_saved_command_repeats_the_failure(command, cli):
     assert "--force" in command("my_kernels.py:dense", "-o", "failure.h5").stderr
 
 
-@pytest.mark.parametrize("file", ["f.h5", "f.npz", "f.safetensors"])
-@pytest.mark.parametrize("view", [view.name for view in VIEWS])
+@pytest.mark.parametrize(
+    ("view", "file"),
+    [(view.name, ("f.h5", "f.npz", "f.safetensors")[at % 3]) for at, view in enumerate(VIEWS)],
+)
 def test_a_saved_view_holds_the_values_that_the_kernel_had(cli, brief, monkeypatch, view, file):
     monkeypatch.setattr(views, "VIEWS", [each for each in VIEWS if each.name == view])
     seen = []

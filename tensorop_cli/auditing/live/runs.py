@@ -46,7 +46,7 @@ class Run(NamedTuple):
         first = next((each for each in given if isinstance(each, torch.Tensor)), None)
         if first is None or not self.steps or first.ndim < 2:
             return False
-        return len(first[:, : self.steps[0]].unique(dim=0)) < len(first)
+        return len(torch.unique(first[:, : self.steps[0]], dim=0)) < len(first)
 
     def start(self) -> Any:
         """On copies, since a model may change its inputs."""
