@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorop_cli.core.dtypes import DType
 from tensorop_cli.core.errors import InputError
 from tensorop_cli.reference.calls import work_of
 from tensorop_cli.reference.edits.graph import Edit, Graph, Nodes
@@ -33,6 +34,9 @@ class Search:
     def __init__(self, graph: Graph, got: Got, judgement: Judgement, budget: float) -> None:
         self.graph, self.got, self.judgement, self.budget = graph, got, judgement, budget
         got_flat, want, allowance = parts(got.values), parts(judgement.want), judgement.allowance
+        if allowance.dtype is None and _are_floats(graph.nodes[graph.output].dtype, got.dtype):
+            # Floats that only move must be exact, but those that an edit computes are rounded.
+            allowance = allowance._replace(dtype=got.dtype, errors=np.zeros((0, 0)))
         self.allowance = allowance
         """What an edited program's output must come within."""
         rng, bad = np.random.default_rng(0), judgement.bad
@@ -183,6 +187,11 @@ class Search:
             if is_new and not each.digits and each.edit.id not in found and self._passes(each.edit):
                 found[each.edit.id] = each
         return list(found.values())
+
+
+def _are_floats(*dtypes: DType) -> bool:
+    """Those of 8 bits are codes."""
+    return all(each.is_float and each.itemsize > 1 for each in dtypes)
 
 
 def _handicapped(guess: Guess) -> float:

@@ -83,6 +83,18 @@ def test_one_wrong_element_fails_an_output_of_any_size(size, wrong):
     assert (report.match, report.record["check"]["y"]["mismatches"]) == (False, 1)
 
 
+def test_a_factor_is_found_on_values_that_only_move():
+    x = RNG.normal(size=(40, 50)).astype("f2")
+    report = check(lambda x: np.maximum(x, 0), x, got=np.maximum(x, 0) * np.float16(1.0156))
+    assert report.causes[0].id == "wrong-constant"
+
+
+def test_an_activation_is_known_where_few_values_are_above_zero():
+    x = RNG.normal(size=(40, 50)).astype("f4") - 3
+    report = check(lambda x: x / (1 + np.exp(-x)), x, got=np.maximum(x, 0))
+    assert "ReLU for SiLU" in report.causes[0].evidence
+
+
 def test_equal_terms_may_drift_one_way():
     x = np.full((3, 20_000), 0.1, "f4")
     assert_correct(lambda x: x.sum(1), x, got=x.cumsum(1)[:, -1])

@@ -139,6 +139,7 @@ def _activations_at(graph: Graph, index: int) -> Iterator[tuple[int, _Function, 
             sources.append(each)
             waiting += graph.nodes[each].args if graph.nodes[each].kind != "product" else ()
     at = np.linspace(0, graph.values[index].size - 1, 48).astype(int)
+    at[0] = graph.values[index].argmax()  # In a trained layer, few may be above zero.
     own = graph.values[index].flat[at]
     for source in sources:
         x = graph.values[source].flat[at]
