@@ -84,10 +84,6 @@ class Model:
         return "element"
 
     @property
-    def is_gradient(self) -> bool:
-        return "dy" in self.data
-
-    @property
     def when_empty(self) -> float:
         """The output's value where there are no elements."""
         return 0.0

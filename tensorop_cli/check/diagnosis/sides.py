@@ -92,7 +92,7 @@ def _misplaced(sample: Sample) -> Iterator[Change]:
         )
         # What lies past the end is unknown.
         past = np.any([at >= values[name].size for name, at in taken.items()], axis=0)
-        if of.model.is_gradient or not 0 < past.mean() < 0.6:
+        if of.model.needs_whole_rows or not 0 < past.mean() < 0.6:
             return read
         return read.changed(
             right=read.right._replace(value=np.where(past, of.got, read.right.value))
