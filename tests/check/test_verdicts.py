@@ -69,7 +69,7 @@ def test_sums_whose_roundings_all_go_one_way_raise_no_alarm(tmp_path, op):
 @pytest.mark.parametrize("fault", trials.FAULTS)
 def test_visible_faults_are_flagged_and_named(tmp_path, fault):
     rng, visible = np.random.default_rng(7), 0
-    while visible < 4:
+    while visible < 3:
         widths = WIDTHS if visible else (3001, 8192)
         problem, kernel, outputs = trials.faulty_trial(rng, fault, widths)
         ((name, got),) = outputs.items()

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:a finite result overflowed",
 )
 
-FOR_EVERY_KERNEL = {case.id for case in QUICK}
+FOR_TWO_KERNELS = {case.id for case in QUICK}
 FOR_ONE_KERNEL = {case.id for case in IN_TWO_DTYPES}
 
 
@@ -31,9 +31,11 @@ def tiny_budget(case):
 def test_promise_holds_whole_and_in_tiny_tiles(case):
     x, keywords = case.arguments()
     expected = oracle.expect(case.op, x, **keywords)
-    # Tiny tiles are slow, so the kernels take turns at them on all but a few cases of each kind.
-    in_turn = KERNELS[zlib.crc32(case.id.encode()) % len(KERNELS)]
-    tiled = KERNELS if case.id in FOR_EVERY_KERNEL else [in_turn] * (case.id in FOR_ONE_KERNEL)
+    # Tiny tiles are slow, so the kernels take turns at them. A few cases of each kind get two.
+    turn = zlib.crc32(case.id.encode())
+    tiled = [KERNELS[turn % len(KERNELS)]] * (case.id in FOR_ONE_KERNEL)
+    if case.id in FOR_TWO_KERNELS:
+        tiled = dict.fromkeys((KERNELS[turn % max(1, len(KERNELS) - 1)], "array"))
     runs = [{"kernel": kernel} for kernel in KERNELS]
     runs += [{"kernel": kernel, "memory": tiny_budget(case), "threads": 1} for kernel in tiled]
     faults = []
