@@ -50,7 +50,7 @@ class Constant(NamedTuple):
         if estimate - uncertainty > self.most:
             return
         digits = min(6, math.ceil(math.log10(max(abs(estimate) / uncertainty, 2))))
-        stated = f"= {estimate:.{digits + 1}g} +/- {uncertainty:.0e}"
+        stated = f"= {estimate:.{digits}e} +/- {uncertainty:.0e}"
         near = self._round_values(sample, estimate, uncertainty)
         is_lost_in_noise = len(near) > 1 and abs(estimate) <= 1.5 * uncertainty
         if is_lost_in_noise:
