@@ -72,6 +72,9 @@ class ndarray:
     def astype(self, dtype, order="K"):
         return _computed(_cast, self, dtype, order=order)
 
+    def copy(self, order="C"):
+        return self.astype(self.dtype, order)
+
     def get(self, *, out=None, blocking=True):
         stream = MACHINE.enqueue("download", [self.data.mem], TRANSFER_SECONDS)
         out, values = np.empty(self.shape, self.dtype) if out is None else out, self._host.copy()
