@@ -57,6 +57,12 @@ def _text_stream(content=b""):
 
 
 @pytest.fixture
+def no_bytecode(monkeypatch):
+    """For a test that limits the size of files, where an import would leave bytecode cut short."""
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+
+
+@pytest.fixture
 def cli(tmp_path, monkeypatch):
     """Run a command in this process: `cli("norm", "x.npy", "--p", 3, "--json")`.
 

@@ -32,6 +32,7 @@ def is_untouched():
 
 
 @pytest.mark.parametrize("command", WRITERS)
+@pytest.mark.usefixtures("no_bytecode")
 def test_a_write_that_fails_keeps_the_old_file(cli, folder, command):
     import matplotlib.font_manager  # noqa: F401 (it may write a cache)
 

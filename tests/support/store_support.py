@@ -166,7 +166,9 @@ def bytes_read(action):
 
 def start(*args, **settings):
     settings = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **settings}
-    return subprocess.Popen([*COMMAND, *map(str, args)], env=ENVIRONMENT, **settings)
+    # Under a limit on file size, Python would leave bytecode that is cut short.
+    env = ENVIRONMENT | ({"PYTHONDONTWRITEBYTECODE": "1"} if "preexec_fn" in settings else {})
+    return subprocess.Popen([*COMMAND, *map(str, args)], env=env, **settings)
 
 
 def python(code, *args):

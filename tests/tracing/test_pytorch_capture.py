@@ -148,6 +148,7 @@ def test_a_guess_is_trusted_only_for_layers_that_are_built_alike(tmp_path):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("room", [0, 0.3, 0.999])
 @pytest.mark.parametrize("swallowed", [(), (Exception,)])
+@pytest.mark.usefixtures("no_bytecode")
 def test_a_full_disk_gives_one_error_and_keeps_the_old_trace(tmp_path, room, swallowed):
     """A limit on file size stands in for a full disk."""
     path, model, tokens = traced(tmp_path / "t.h5"), built(Decoder), Decoder.sample()
