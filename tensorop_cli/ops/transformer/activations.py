@@ -24,7 +24,9 @@ def _gelu(xp: Any, t: Terms) -> Array:
 
 
 def _silu(xp: Any, t: Terms) -> Array:
-    return _gated(t.x * xp.special.expit(t.x) if xp.is_judged else t.x / (1 + xp.exp(-t.x)), t)
+    """Likewise: some kernels take the sigmoid from tanh, and JAX's gives 0 past -11 in float16."""
+    x = t.x
+    return _gated(x * (0.5 * (1 + xp.tanh(0.5 * x))) if xp.is_judged else x / (1 + xp.exp(-x)), t)
 
 
 def _gated(y: Array, t: Terms) -> Array:

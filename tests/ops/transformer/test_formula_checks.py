@@ -194,3 +194,12 @@ def test_a_causal_mask_that_was_not_asked_for_is_named():
     q, k = Draw(F32, 0)(1, 2, 5, 16), Draw(F32, 1)(1, 2, 40, 16)
     got = flash(q, k, k, causal=True, align="bottom-right")
     assert "--causal --align bottom-right" in check("attention", q, k=k, v=k, got=got).causes[0].fix
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+def test_silu_may_lose_its_far_tail_and_no_more(dtype):
+    x = Draw(dtype, 0)(20, 500, scale=5)
+    assert_correct("silu", x, got=x * (1 / (1 + torch.exp(-x))))
+    assert_correct("silu", x, got=(x.float() * (1 + torch.tanh(x.float() / 2)) / 2).to(dtype))
+    assert not check("silu", x, got=F.silu(x) * (x > -5))
+    assert check("silu", x, got=F.gelu(x)).causes[0].id == "wrong-function"
