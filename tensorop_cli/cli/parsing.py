@@ -109,7 +109,7 @@ def option(param: Param, panel: str | None = None) -> TyperOption:
     """The flag of a declared parameter. `param.value` reads its text."""
     if not param.metavar:
         return switch(f"{param.flag}/--no-{param.flag[2:]}", param.help, panel)
-    default = "" if param.default is None else f" Default: {param.default}."
+    default = "" if param.default in (None, "") else f" Default: {param.default}."
     return TyperOption(
         param_decls=[param.flag],
         metavar=param.metavar,

@@ -15,7 +15,7 @@ from tensorop_cli.ops import all_ops
 
 _REFERENCES = [
     ("x.npy", "A file's one tensor; - is NPY on standard input or output."),
-    ("acts.h5:block3/x", "A key in HDF5, NPZ, safetensors or Zarr."),
+    ("acts.h5:block3/x", "A key in a container, such as HDF5, NPZ or .pt."),
     ("x.npy@bf16", "The stored bytes are this dtype."),
     ("dump.bin@f16:32,768", "Raw little-endian values of this dtype and shape."),
     ("'acts.h5:x[0,:,::2]'", "A NumPy slice."),
