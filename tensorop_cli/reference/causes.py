@@ -47,6 +47,7 @@ _OTHERS = (
     sums.wrong_axes,
     addressing.wrong_rows,
     constants.whole_numbers,
+    constants.offset_weights,
     wiring.other_operands,
     wiring.reordered_steps,
 )
@@ -61,6 +62,7 @@ _FIXES: dict[str, tuple[Stage, str]] = {
         "apply it once: outside the loop, and in the kernel or its caller but not both",
     ),
     "wrong-constant": ("arithmetic", "pass the reference's number to the kernel, and use it once"),
+    "one-plus-weight": ("affine", "multiply by the weight itself, or store weight - 1"),
     "wrong-temperature": (
         "arithmetic",
         "scale the logits as the reference does; exp2 needs a factor of log2(e)",

@@ -86,6 +86,17 @@ def whole_numbers(graph: Graph) -> Iterator[Edit]:
                 )
 
 
+def offset_weights(graph: Graph) -> Iterator[Edit]:
+    """The kernel takes a weight to be stored as its distance from 1."""
+    for index, node in graph.named("mul"):
+        for arg in node.args if node.is_float else ():
+            is_weight = 1 < graph.values[arg].size < graph.values[index].size
+            if is_weight and graph.nodes[graph.origin(arg)].kind == "input":
+                evidence = f"it multiplied by 1 + {graph.describe(arg)}, as Gemma does"
+                changed = graph.result(arg, lambda values: 1 + values)
+                yield Edit("one-plus-weight", evidence, index, changed)
+
+
 def factors(graph: Graph) -> Iterator[Knob]:
     """A factor that the reference does not have: on the output, a function's argument or a term."""
     yield Knob(

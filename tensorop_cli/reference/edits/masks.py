@@ -61,7 +61,8 @@ def misplaced_masks(graph: Graph) -> Iterator[Edit]:
 def _more_or_fewer(graph: Graph, changed: Nodes) -> str:
     """By what is hidden once the changed mask is applied, since true may keep or hide."""
     later = graph.program.descendants(changed).intersection(graph.live)
-    applied = min((i for i in later if graph.nodes[i].is_float), default=graph.output)
+    data = graph.program.descendants(i for i in graph.inputs if graph.nodes[i].is_float)
+    applied = min((i for i in later & data if graph.nodes[i].is_float), default=graph.output)
     known = {i: graph.values[i] for i in graph.live if i not in later}
     (after,) = graph.program.edited(changed)._replace(outputs={"": applied}).run(known).values()
     now, before = (np.sum((v == 0) | (v.real <= MASKED)) for v in (after, graph.values[applied]))
