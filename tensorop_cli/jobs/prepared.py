@@ -68,7 +68,8 @@ class PreparedJob:
             if not run_program(self.program, (*tensors.values(), *outputs.values())):
                 destinations = {name: Destination.of(each) for name, each in outputs.items()}
                 run_chain(x, [link_of(inferred)], destinations, runtime)
-        return Outcome(warnings=[*runtime.backend.notices, *runtime.warnings], tensors=outputs)
+        warnings = [*runtime.backend.notices, *runtime.warnings]
+        return Outcome(seconds=runtime.seconds, warnings=warnings, tensors=outputs)
 
 
 @lru_cache(maxsize=256)
