@@ -3,7 +3,7 @@
 from tensorop_cli.core.arrays import Array
 from tensorop_cli.core.layout import Shape
 from tensorop_cli.ops.pnorm.kernels.array import ArrayPowers
-from tensorop_cli.ops.pnorm.normalize.passes import Divisors, Normalize
+from tensorop_cli.ops.pnorm.unit_length.passes import Divisors, Normalize
 
 
 class ArrayNormalize(ArrayPowers):

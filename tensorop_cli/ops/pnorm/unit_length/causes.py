@@ -20,8 +20,8 @@ from tensorop_cli.core.dtypes import DType
 from tensorop_cli.ops.diagnosis.formula import NamedFormula
 from tensorop_cli.ops.pnorm import formulas
 from tensorop_cli.ops.pnorm.causes import PowersCheck
-from tensorop_cli.ops.pnorm.normalize.model import NormalizeModel
-from tensorop_cli.ops.pnorm.normalize.passes import Normalize
+from tensorop_cli.ops.pnorm.unit_length.model import NormalizeModel
+from tensorop_cli.ops.pnorm.unit_length.passes import Normalize
 from tensorop_cli.tensors.tensor import HostArray
 
 _Divisor = Callable[[HostArray, float], HostArray]

@@ -12,7 +12,7 @@ from tensorop_cli.ops.pnorm.norm import DIM, P, axes_of
 if TYPE_CHECKING:
     from tensorop_cli.check.diagnosis.faults import OpCheck
     from tensorop_cli.engine.work import Work
-    from tensorop_cli.ops.pnorm.normalize.passes import Normalize
+    from tensorop_cli.ops.pnorm.unit_length.passes import Normalize
 
 DEFAULT_EPS = 1e-12
 
@@ -31,8 +31,8 @@ def _infer(call: Call) -> Inference:
     axes = axes_of(dims or (-1,), x.shape)
 
     def passes() -> "Normalize":
-        from tensorop_cli.ops.pnorm.normalize.passes import Normalize
         from tensorop_cli.ops.pnorm.passes import PNorm
+        from tensorop_cli.ops.pnorm.unit_length.passes import Normalize
 
         return Normalize(PNorm(axes or (0,), p), eps, keeps_zeros)
 
@@ -41,7 +41,7 @@ def _infer(call: Call) -> Inference:
         return passes().work(x.shape or (1,), call.working_dtype())
 
     def check() -> "OpCheck":
-        from tensorop_cli.ops.pnorm.normalize.causes import NormalizeCheck
+        from tensorop_cli.ops.pnorm.unit_length.causes import NormalizeCheck
 
         return NormalizeCheck(passes())
 

@@ -7,7 +7,7 @@ from tensorop_cli.native.cpu.bands import BandKernel
 from tensorop_cli.native.cpu.device import CpuDevice
 from tensorop_cli.native.lines import Lines
 from tensorop_cli.ops.pnorm.kernels.cpu import CpuPowers
-from tensorop_cli.ops.pnorm.normalize.passes import Divisors, Normalize
+from tensorop_cli.ops.pnorm.unit_length.passes import Divisors, Normalize
 
 
 class CpuNormalize(CpuPowers):
