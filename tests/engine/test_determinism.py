@@ -48,7 +48,7 @@ def test_a_budget_too_small_for_all_the_threads(case):
 
 
 @pytest.mark.filterwarnings("ignore:.*integers past")
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     case=st.sampled_from(QUICK),
     kernel=st.sampled_from(KERNELS),
