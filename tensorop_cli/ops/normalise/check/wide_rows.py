@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorop_cli.check.lazy import computed
+from tensorop_cli.check.model import Expected
 from tensorop_cli.check.row_fit import fit_rows
 from tensorop_cli.check.rows import Arrays
 from tensorop_cli.check.sample import Sample
@@ -29,11 +30,16 @@ class WideRowModel(NormaliseModel):
         has_rstd = self.output in ("y", "rstd", "running_var") or self.needs_whole_rows
         if not has_rstd or "slack" in arrays or not (wide := self._wide(measures)).any():
             return None
+        if self.reach != "row":
+            # Every long row is wide, and fitting it takes several times as long as judging it.
+            strict = self._with_no_error_in_the_mean(arrays, measures)
+            if (np.abs(got - strict.value) - strict.bound).max() <= 0:
+                return None
         arrays = dict(zip(arrays, computed(*arrays.values()), strict=True))
         measures = Measures(*computed(*measures))
         test = self._statistic_test if self.reach == "row" else self._row_test
-        unsound, strict = test(arrays, measures, np.asarray(got), lost)
-        return np.where(wide & unsound, strict, np.inf)
+        unsound, bound = test(arrays, measures, np.asarray(got), lost)
+        return np.where(wide & unsound, bound, np.inf)
 
     def factor_range(self, sample: Sample) -> tuple[float, float] | None:
         """What the rows' errors in rstd may leave on all of dweight."""
@@ -50,6 +56,13 @@ class WideRowModel(NormaliseModel):
         shift = m.mean_error + 4 * self.arithmetic.u * m.condition
         return np.asarray(shift > max(_WIDE, 4 * self.arithmetic.half))
 
+    def _with_no_error_in_the_mean(self, arrays: Arrays, m: Measures) -> Expected:
+        a, h = self.arithmetic, m.normalised(arrays["x"])
+        # A row whose spread is below eps has little or nothing to lose.
+        folded = np.minimum(4 * a.u * m.condition, _MOST_ROUNDING / (m.spread * m.rstd))
+        shifted = folded + a.half * np.minimum(m.condition, 1)
+        return self.elements(arrays, h, shifted, _with_right_mean(m)._replace(shift=0 * m.shift))
+
     def _statistic_test(
         self, arrays: Arrays, m: Measures, got: HostArray, lost: HostArray
     ) -> tuple[HostArray, HostArray]:
@@ -63,10 +76,7 @@ class WideRowModel(NormaliseModel):
         self, arrays: Arrays, m: Measures, got: HostArray, lost: HostArray
     ) -> tuple[HostArray, HostArray]:
         a, h, least = self.arithmetic, m.normalised(arrays["x"]), _least_factor(m)
-        # A row whose spread is below eps has little or nothing to lose.
-        folded = np.minimum(4 * a.u * m.condition, _MOST_ROUNDING / (m.spread * m.rstd))
-        shifted = folded + a.half * np.minimum(m.condition, 1)
-        strict = self.elements(arrays, h, shifted, _with_right_mean(m)._replace(shift=0 * m.shift))
+        strict = self._with_no_error_in_the_mean(arrays, m)
         weight = np.broadcast_to(arrays.get("weight", 1.0), got.shape)
         if self.output == "dx":
             values = got - arrays.get("dsum", 0.0)
