@@ -145,8 +145,10 @@ def draw(results: Results, path: Path) -> None:
     _panel(panels["a"], title, sized, _against_torch)
     for key, family in zip("cbd", ("forward", "backward", "p-norm"), strict=True):
         shown = [each for each in large if each.case.family == family]
-        _panel(panels[key], f"100 MB, {family}, against the fastest peer", shown, _lead)
-    figure.supxlabel("tensorop's speed. The peers are PyTorch, ONNX Runtime and NumPy.")
+        _panel(panels[key], f"100 MB, {family}", shown, _lead)
+    figure.supxlabel(
+        "tensorop's speed. At 100 MB, against the fastest of PyTorch, ONNX Runtime and NumPy."
+    )
     figure.legend(*panels["a"].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=90)
 
