@@ -8,6 +8,7 @@ from tensorop_cli.api.frameworks import FRAMEWORKS, framework_of
 from tensorop_cli.api.keywords import errors_in_keywords, refuse_unknown
 from tensorop_cli.api.out import OutArrays, byte_reach
 from tensorop_cli.core.errors import InputError
+from tensorop_cli.engine.overflow import overflow_warning
 from tensorop_cli.engine.settings import BACKEND, Settings
 from tensorop_cli.jobs.prepared import PreparedJob
 from tensorop_cli.ops.op import Op
@@ -19,7 +20,8 @@ MOST_PREPARED = 64
 """For each op."""
 _UNCHANGING = frozenset((int, bool, str, type(None)))
 
-Outputs = dict[str, Any]
+_Done = tuple[dict[str, Any], Sequence[str]]
+"""The outputs and the warnings."""
 
 
 class Calls:
@@ -30,12 +32,11 @@ class Calls:
         self._arrays = {"x", *(side.name for side in op.inputs)}
         self._prepared: dict[Hashable, _PreparedCall] = {}
 
-    def run(self, x: Any, keywords: Mapping[str, Any]) -> tuple[Outputs, Sequence[str]]:
-        """The outputs and the warnings."""
+    def run(self, x: Any, keywords: Mapping[str, Any]) -> _Done:
         key, addresses = self._read(x, keywords)
         call = self._prepared.get(key)
-        if call and (outputs := call.run_at(addresses, keywords.get("out"))):
-            return outputs, call.warnings
+        if call and (done := call.run_at(addresses, keywords.get("out"))):
+            return done
         with errors_in_keywords():
             if call:
                 return call.run(x, keywords, _tensors(self._op, x, keywords, None))
@@ -78,7 +79,7 @@ class _PreparedCall:
     def __init__(
         self, job: PreparedJob, x: Any, tensors: Mapping[str, Tensor], addresses: Mapping[str, int]
     ) -> None:
-        self._job, self._framework, self.warnings = job, framework_of(x), job.warnings
+        self._job, self._framework = job, framework_of(x)
         self._reaches = {name: byte_reach(tensor.layout) for name, tensor in tensors.items()}
         self._allocators = {
             name: self._framework.allocator(layout) for name, layout in job.outputs.items()
@@ -95,7 +96,7 @@ class _PreparedCall:
         keywords: Mapping[str, Any],
         tensors: Mapping[str, Tensor],
         gpu: int | None = None,
-    ) -> tuple[Outputs, Sequence[str]]:
+    ) -> _Done:
         job, device, out = self._job, self._framework.device_of(x), keywords.get("out")
         given = None if out is None else OutArrays(out, job.outputs, tensors.values(), gpu)
         outcome = job.run(tensors, given.direct if given else {})
@@ -108,7 +109,7 @@ class _PreparedCall:
         }
         return outputs, [*job.warnings, *outcome.warnings]
 
-    def run_at(self, addresses: Mapping[str, int], out: Any) -> Outputs | None:
+    def run_at(self, addresses: Mapping[str, int], out: Any) -> _Done | None:
         """The same job, on arrays that need not be made tensors. None if `run` is needed."""
         given = {} if out is None else self._located(out, addresses)
         if given is None or self._program is None:
@@ -117,11 +118,11 @@ class _PreparedCall:
         for name, allocate in self._allocators.items():
             outputs[name], start = given[name] if name in given else allocate()
             starts.append(start)
-        if not self._program.run(starts):
+        if (overflowed := self._program.run(starts)) is None:
             return None
         for array, _ in given.values():
             self._framework.mark_changed(array)
-        return outputs
+        return outputs, [*self._job.warnings, *map(overflow_warning, overflowed)]
 
     def _located(self, out: Any, addresses: Mapping[str, int]) -> dict[str, tuple[Any, int]] | None:
         """None unless each is like a new output, and shares no memory with another array."""

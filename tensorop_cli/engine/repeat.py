@@ -47,7 +47,7 @@ def time_chain(
     seconds: list[float] = []
     for _ in range(1 + runs):
         with resident_runtime(runtime.settings) as resident, resident.backend.stopwatch(seconds):
-            if not run_program(program, tensors):
+            if not run_program(program, tensors, runtime):
                 program, counted = None, resident
                 run_chain(x, links, destinations, resident)
     runtime.plans, runtime.kernels = counted.plans, counted.kernels

@@ -27,7 +27,7 @@ class PreparedJob:
     """`tensors` are x and then the side inputs. It keeps none of them.
 
     Where compiled code can do all the work, its calls are recorded as a program. Workers run any
-    other job, and one whose values overflow or need the array kernel.
+    other job, and one whose values overflow in a kernel or need the array kernel.
     """
 
     def __init__(self, step: Step, tensors: Mapping[str, Tensor], settings: Settings) -> None:
@@ -65,7 +65,7 @@ class PreparedJob:
                 name: into.get(name) or empty(layout.dtype, layout.shape)
                 for name, layout in self.outputs.items()
             }
-            if not run_program(self.program, (*tensors.values(), *outputs.values())):
+            if not run_program(self.program, (*tensors.values(), *outputs.values()), runtime):
                 destinations = {name: Destination.of(each) for name, each in outputs.items()}
                 run_chain(x, [link_of(inferred)], destinations, runtime)
         warnings = [*runtime.backend.notices, *runtime.warnings]

@@ -15,6 +15,7 @@ from tensorop_cli.api import calls as api_calls
 from tensorop_cli.api.calls import MOST_PREPARED
 from tensorop_cli.api.functions import function_for
 from tensorop_cli.jobs import inference
+from tensorop_cli.native.cpu import library
 from tensorop_cli.ops import OPS
 
 FLOATS = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
@@ -140,6 +141,25 @@ def test_a_prepared_call_warns_of_an_overflow(name, dtype, source):
     with pytest.warns(UserWarning, match="overflowed"):
         # Times the root of 2. A conversion must see even a value that float32 still holds.
         call(largest * (0.7085 if source or name == "norm" else 0.75))
+
+
+@pytest.mark.parametrize("kernel", library.runnable())
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+def test_a_rounding_warns_from_the_first_value_that_overflows(dtype, kernel):
+    info, function = ml_dtypes.finfo(dtype), function_for(OPS["layernorm-backward"])
+    edge = float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)
+    for size, overflows in [(edge * (1 - 2.0**-22), False), (edge, True), (-edge, True)] * 2:
+        # Each part fits, and dbias is their exact sum.
+        parts = np.array([size / 2] * 2).astype(dtype)
+        for _ in range(2):
+            parts = np.append(parts, dtype(size - parts.astype(float).sum()))
+        dy = np.stack([parts, 0 * parts], axis=1)
+        keywords = {"dy": dy, "weight": np.zeros(2, dtype), "kernel": kernel}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            dbias = function(np.ones_like(dy), **keywords).dbias
+        assert bool(np.isinf(dbias[0])) == overflows
+        assert ["overflowed" in str(each.message) for each in caught] == [True] * overflows
 
 
 def test_a_list_that_is_changed_between_calls():

@@ -76,7 +76,7 @@ def test_the_usual_calls_need_no_python_between_tiles(rows):
 )
 def test_code_that_looks_at_values_is_not_recorded(use):
     with pytest.raises(NotRecordable):
-        use(RecordingBackend("portable", TileSize(1, 1)).scratch((3,), FLOAT64))
+        use(RecordingBackend("portable", TileSize(1, 1), 1024).scratch((3,), FLOAT64))
 
 
 @pytest.mark.parametrize("kernel", library.runnable())

@@ -14,7 +14,8 @@ from tensorop_cli.engine.work import Work
 from tensorop_cli.engine.worker import BoundPass, TileResult, TileTask, Worker
 from tensorop_cli.native.aligned import CACHE_LINE
 from tensorop_cli.native.cpu.device import CpuDevice, ordinary_range
-from tensorop_cli.native.cpu.program import OWN, SHARED, Words, place_in, words_of
+from tensorop_cli.native.cpu.program import OWN, SHARED, NotRecordable, Words, place_in, words_of
+from tensorop_cli.native.device import TYPE_CODES
 from tensorop_cli.tensors.tensor import Tensor
 
 # A smaller tile is done before another thread could start on it.
@@ -31,12 +32,12 @@ class TileSize(NamedTuple):
 class RecordingBackend(HostBackend):
     """Calls that are made between tiles go into stages of one tile."""
 
-    def __init__(self, build: str, size: TileSize) -> None:
+    def __init__(self, build: str, size: TileSize, budget: int) -> None:
         super().__init__(build)
-        self._size = size
+        self._size, self._budget = size, budget
         self.stages: list[list[Words]] = [[[]]]
-        self.scratch_bytes = {OWN: 0, SHARED: 0}
-        self._used = {OWN: 0, SHARED: 0}
+        self.scratch_bytes = {OWN: 0, SHARED: CACHE_LINE}  # The flags come first.
+        self._used = dict(self.scratch_bytes)
         self._region = SHARED
 
     def tile_elements(self, elements: int, itemsize: int, in_memory: bool) -> int:
@@ -59,6 +60,8 @@ class RecordingBackend(HostBackend):
         start = place_in(region, self._used[region])
         self._used[region] += -(-prod(shape) * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         self.scratch_bytes[region] = max(self.scratch_bytes[region], self._used[region])
+        if sum(self.scratch_bytes.values()) > self._budget:
+            raise NotRecordable("the scratch space is past the budget")
         return Placeholder(_Device(self), start, Layout.dense(dtype, shape))
 
     def record_stage(
@@ -103,6 +106,9 @@ class _Device(CpuDevice):
 
     def empty(self, shape: Shape, dtype: DType) -> Placeholder:
         return self._recorder.scratch(shape, dtype)
+
+    def overflow_flag(self, dtype: DType) -> int:
+        return place_in(SHARED, TYPE_CODES[dtype])
 
     def is_ordinary(self, values: Array) -> bool:
         self.call("require_ordinary", ordinary_range(values))

@@ -9,6 +9,7 @@ from tensorop_cli.engine.backends.host import CORES, HostBackend
 from tensorop_cli.engine.backends.interface import Workspace
 from tensorop_cli.engine.chain import Link, run_chain
 from tensorop_cli.engine.executors.threads import Executor
+from tensorop_cli.engine.overflow import overflow_warning
 from tensorop_cli.engine.plan import Plan
 from tensorop_cli.engine.recording.backend import RecordingBackend, RecordingExecutor, TileSize
 from tensorop_cli.engine.run_work import Destination
@@ -59,10 +60,10 @@ def record(
     if not all(0 < layout.nbytes <= _MOST_BYTES for layout in layouts):
         return None
     try:
-        recorder = RecordingBackend(build, _LARGE_TILES)
+        recorder = RecordingBackend(build, _LARGE_TILES, settings.memory)
         runtime = _run_on(recorder, links, inputs, settings)
         if recorder.scratch_bytes[OWN] > _MOST_BYTES_CACHED:
-            recorder = RecordingBackend(build, _SMALL_TILES)
+            recorder = RecordingBackend(build, _SMALL_TILES, settings.memory)
             runtime = _run_on(recorder, links, inputs, settings)
     except NotRecordable:
         return None
@@ -74,9 +75,11 @@ def record(
     return RecordedChain(TileProgram(stages, len(layouts), threads, shared, own), runtime)
 
 
-def run_program(program: TileProgram | None, tensors: Sequence[Tensor]) -> bool:
+def run_program(program: TileProgram | None, tensors: Sequence[Tensor], runtime: Runtime) -> bool:
     """False if workers must do the job."""
-    return program is not None and program.run([t.storage.address(t.layout) for t in tensors])
+    overflowed = program and program.run([each.storage.address(each.layout) for each in tensors])
+    runtime.warnings |= dict.fromkeys(map(overflow_warning, overflowed or ()))
+    return overflowed is not None
 
 
 def _run_on(

@@ -39,7 +39,12 @@ class CpuDevice(Device):
             super().convert(source, dtype, target, target_dtype)
             return
         codes = TYPE_CODES[dtype], TYPE_CODES[target_dtype]
-        self.call("convert", Conversion(*codes, source.size, address(source), address(target)))
+        places = address(source), address(target), self.overflow_flag(target_dtype)
+        self.call("convert", Conversion(*codes, source.size, *places))
+
+    def overflow_flag(self, dtype: DType) -> int | None:
+        """Where a conversion to it notes an overflow. Workers search the results instead."""
+        return None
 
 
 def ordinary_range(values: Array) -> Range:

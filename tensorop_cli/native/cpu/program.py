@@ -6,17 +6,21 @@ a place, and the arguments. A place is a region's number and an offset in it.
 """
 
 import ctypes
+import sys
 from array import array
 from collections.abc import Sequence
-from ctypes import Structure, addressof, c_int, c_int64, c_void_p
+from ctypes import Structure, addressof, c_int64, c_void_p
 from functools import cache
 from itertools import accumulate, chain
 from struct import Struct
 
+from tensorop_cli.core.dtypes import DType
 from tensorop_cli.native.cpu.library import load
+from tensorop_cli.native.device import TYPE_CODES
 
 OWN, SHARED, FIRST_GIVEN = 1, 2, 3
-"""The regions: each thread's scratch, the scratch of all, and then each array of the job."""
+"""The regions: each thread's scratch, the scratch of all, and then each array of the job.
+The shared one starts with a byte for each dtype, which is set when rounding to it overflows."""
 _REGION_SHIFT = 56
 _WORD_BYTES = 8
 
@@ -57,12 +61,17 @@ class TileProgram:
         self._program = _Program(len(stages), given, threads, shared_bytes, own_bytes, *starts)
         self._address, self._pack = addressof(self._program), Struct(f"{given}P").pack
         self._run = load("portable").tensorop_run_program
-        self._run.restype, self._run.argtypes = c_int, (c_void_p, ctypes.c_char_p)
+        self._run.restype, self._run.argtypes = c_int64, (c_void_p, ctypes.c_char_p)
 
-    def run(self, addresses: Sequence[int]) -> bool:
-        """Takes where each array's first element is. False if the outputs are unfinished, since
-        values overflowed or need the array kernel."""
-        return bool(self._run(self._address, self._pack(*addresses)))
+    def run(self, addresses: Sequence[int]) -> Sequence[DType] | None:
+        """Takes where each array's first element is. Gives the dtypes that a finite result was too
+        large for, or None if the outputs are unfinished: a kernel overflowed, or cannot take the
+        values."""
+        flags = self._run(self._address, self._pack(*addresses))
+        if flags <= 0:
+            return None if flags else ()
+        each = flags.to_bytes(_WORD_BYTES, sys.byteorder)
+        return [dtype for dtype, code in TYPE_CODES.items() if each[code]]
 
 
 def place_in(region: int, offset: int) -> int:

@@ -10,7 +10,7 @@ OPERATIONS = ("set", "add", "subtract", "multiply", "divide", "sqrt", "isfinite"
 class Conversion(Structure):
     _fields_ = (
         *((name, c_int64) for name in ("dtype", "target_dtype", "n")),
-        *((name, c_void_p) for name in ("source", "target")),
+        *((name, c_void_p) for name in ("source", "target", "overflowed")),
     )
 
 

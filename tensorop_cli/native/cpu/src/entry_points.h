@@ -63,11 +63,16 @@ EXPORT void tensorop_normalize(const LinesJob* job) {
 }
 
 EXPORT void tensorop_convert(const Conversion* c) {
+    const bool notes = c->overflowed && !std::fetestexcept(FE_OVERFLOW);
     with_type(c->dtype, [&](auto from) {
         with_type(c->target_dtype, [&](auto to) {
             convert((const decltype(from)*)c->source, (decltype(to)*)c->target, c->n);
         });
     });
+    if (notes && std::fetestexcept(FE_OVERFLOW)) {
+        __atomic_store_n(c->overflowed, true, __ATOMIC_RELAXED);
+        std::feclearexcept(FE_OVERFLOW);
+    }
 }
 
 EXPORT void tensorop_copy(const Copy* job) { copy(*job); }

@@ -75,22 +75,26 @@ struct Stage final : Task {
 
 }  // namespace
 
-// False if a step overflowed, there is no memory, or an array is not in the host's memory.
-// The outputs are then unfinished.
-EXPORT int tensorop_run_program(const Program* program, char* const* given) {
+// Gives the flags that start the shared region. UNFINISHED if a kernel overflowed, there is no
+// memory, or an array is not in the host's memory.
+EXPORT int64_t tensorop_run_program(const Program* program, char* const* given) {
+    constexpr int64_t UNFINISHED = -1;
     for (int64_t i = 0; i < program->given; i++) {
-        if (!given[i]) return false;
+        if (!given[i]) return UNFINISHED;
     }
-    const int64_t flags = program->first_tiles[program->stages];
-    const int64_t bytes = program->shared_bytes + program->threads * program->own_bytes + flags;
+    const int64_t tiles = program->first_tiles[program->stages];
+    const int64_t bytes = program->shared_bytes + program->threads * program->own_bytes + tiles;
     char* block = (char*)std::malloc(bytes + CACHE_LINE);
-    if (!block) return false;
+    if (!block) return UNFINISHED;
+    char* scratch = block + -(uintptr_t)block % CACHE_LINE;
+    store_register(scratch, int64_t(0));
     bool finished = true;
     for (int64_t number = 0; finished && number < program->stages; number++) {
-        Stage stage(*program, number, given, block + -(uintptr_t)block % CACHE_LINE);
+        Stage stage(*program, number, given, scratch);
         helpers.share(stage, stage.threads);
         finished = !stage.overflowed;
     }
+    const int64_t flags = load_register<int64_t>(scratch);
     std::free(block);
-    return finished;
+    return finished ? flags : UNFINISHED;
 }

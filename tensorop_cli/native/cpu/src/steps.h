@@ -10,6 +10,7 @@ struct Conversion {
     int64_t dtype, target_dtype, n;
     const void* source;
     void* target;
+    bool* overflowed;  // If given, it is set in place of the processor's flag.
 };
 
 // Strides count elements. The target is densest along the last axis, and the source along the last
@@ -44,7 +45,7 @@ template <class From, class To> void convert(const From* source, To* target, int
         store(target + i, values, span);
         if constexpr (std::is_same_v<To, BFloat16> && !IS_HALF<From>) {
             // Rounding to bfloat16 is done on integers, so this signals an overflow in its place.
-            [[maybe_unused]] volatile Floats scaled = narrow(values) * 0x1.01p0f;
+            [[maybe_unused]] volatile Floats sum = magnitude(narrow_to_odd(values)) + 0x1p119f;
         }
     });
 }
